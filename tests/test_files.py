@@ -13,12 +13,12 @@ from pytest_msprobe.tools.explain import log
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "gbk"])
 @pytest.mark.parametrize("text", ["", "lr: 1\n", "# 误差\nlr: 1\n", "层.Linear: fc1.Linear\r\n"])
 def test_short_files_are_decoded(text, encoding):
-    assert files.decode(text.encode(encoding), "the file") == text
+    assert files.decode_text(text.encode(encoding), "the file") == text
 
 
 def test_other_encodings_are_refused():
     with pytest.raises(MsprobeError, match=r"Cannot read the file: .* Save it as UTF-8"):
-        files.decode("# café\n".encode("cp1252"), "the file")
+        files.decode_text("# café\n".encode("cp1252"), "the file")
 
 
 def test_stray_bytes_spoil_no_other_text_of_a_log():

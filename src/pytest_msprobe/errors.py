@@ -24,7 +24,7 @@ def first_few(names: Sequence[str]) -> str:
     return text
 
 
-def suggest(word: object, choices: Iterable[str]) -> str:
+def suggest_choice(word: object, choices: Iterable[str]) -> str:
     """Return a sentence that offers the choice nearest to a misspelled word, or else lists the choices."""
     import difflib  # this module loads in every pytest run
 

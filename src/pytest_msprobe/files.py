@@ -12,7 +12,7 @@ from pytest_msprobe.errors import MsprobeError
 ENCODINGS = ("utf_8", "utf_16", "utf_32", "gb18030")
 
 
-def decode(raw: bytes, what: str, encodings: Sequence[str] = ENCODINGS) -> str:
+def decode_text(raw: bytes, what: str, encodings: Sequence[str] = ENCODINGS) -> str:
     """Return the bytes as text, in the likeliest of ``encodings``. ``what`` names the file in an error."""
     from charset_normalizer import from_bytes  # most runs decode no file, and need not wait for the import
 
@@ -29,7 +29,7 @@ def read_text(path: Path, what: str) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise MsprobeError(f"Cannot read {what}: {error.strerror}. Check the path.") from None
-    return decode(raw, what)
+    return decode_text(raw, what)
 
 
 def partial_path(path: Path) -> Path:

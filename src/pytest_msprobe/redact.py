@@ -71,7 +71,7 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(own)) and not _HARMLESS_NAME.search(own)
 
 
-def cleaned(text: str, *, allow_random: bool = False) -> str:
+def redact_word(text: str, *, allow_random: bool = False) -> str:
     """Return one word as it is, or a placeholder if it looks like a secret, an address or a path.
 
     A long run of letters and digits counts as a key, unless ``allow_random`` is set, as it is for a commit
@@ -109,7 +109,7 @@ def _cleaned_words(name: str, own: str, words: list[str]) -> list[str]:
 
     ``own`` is the last part of the dotted ``name``, in snake_case.
     """
-    kept = [cleaned(word, allow_random=bool(_REVISION_NAME.search(own))) for word in words]
+    kept = [redact_word(word, allow_random=bool(_REVISION_NAME.search(own))) for word in words]
     if _HUB_NAME.search(_snake_case(name)):  # in a model hub's "owner/model", the slash makes no path
         return kept
     names_a_path = _PATH_NAME.search(own)

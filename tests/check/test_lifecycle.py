@@ -91,7 +91,7 @@ def test_a_handle_does_not_keep_its_model_alive(tmp_path):
 
 
 def test_the_warning_about_a_non_finite_golden_names_the_with_block(tmp_path):
-    check = golden.record(None, setup_for(Options(), None), tmp_path / "run.msprobe", None)
+    check = golden.make_recording_check(None, setup_for(Options(), None), tmp_path / "run.msprobe", None)
     with pytest.warns(RuntimeWarning, match="non-finite") as caught, check:
         torch.full((2,), -1.0).sqrt()
     assert [warning.filename for warning in caught] == [__file__]
@@ -109,7 +109,7 @@ def test_wrong_compiled_code_cannot_pass_for_lack_of_a_follow_up(tmp_path):
     with record(path):
         torch.compile(function, backend="eager")(x)
     torch.compiler.reset()
-    check = golden.judge(None, setup_for(Options(), None), path, Baseline(), strict=False)
+    check = golden.make_judging_check(None, setup_for(Options(), None), path, Baseline(), strict=False)
     with pytest.raises(RuntimeError, match="no follow_up"), check:
         torch.compile(function, backend=wrong)(x)
     torch.compiler.reset()

@@ -12,7 +12,7 @@ from torch.autograd import DeviceType
 
 from pytest_msprobe.check import chrome_trace
 from pytest_msprobe.check.timeline import Timeline
-from pytest_msprobe.frameworks.torch.capture.timing import activities
+from pytest_msprobe.frameworks.torch.capture.timing import events_to_activities
 from pytest_msprobe.trace.records import Op, Scope
 from pytest_msprobe.trace.stopwatch import Activity, OpTimeSpans, Stopwatch, TimeSpan
 from tests.frameworks.torch.test_simulated_npu import ON_DEVICE
@@ -234,7 +234,7 @@ def test_a_cuda_kernel_belongs_to_the_op_that_launched_it():
         [TimeSpan(200, 900, 1)],
         {0: OpTimeSpans(Op("a", "a", Scope()), [TimeSpan(0, 200, 1)])},
     )
-    stopwatch.activities += activities(
+    stopwatch.activities += events_to_activities(
         [
             event("aten::mm", 100, 150, 1),
             event("cudaLaunchKernel", 110, 120, 2, 1),

@@ -385,13 +385,15 @@ class TestRepro:
     def test_drawn_values_keep_within_the_statistics(self, low, span, dtype):
         import numpy as np
 
-        from pytest_msprobe.tools.stored.synthetic_values import draw
+        from pytest_msprobe.tools.stored.synthetic_values import draw_from_statistics
         from pytest_msprobe.trace.records import Statistics, Summary, Value
 
         real = np.random.default_rng(1).triangular(low, low + span / 3, low + span, 4000).astype(dtype)
         wide = real.astype(float)
         figures = Statistics(wide.max(), wide.min(), wide.mean(), np.linalg.norm(wide))
-        drawn = draw(Value(dtype, (40, 100), Summary("", statistics=figures)), np.random.default_rng(0))
+        drawn = draw_from_statistics(
+            Value(dtype, (40, 100), Summary("", statistics=figures)), np.random.default_rng(0)
+        )
         assert (drawn.dtype, drawn.shape, drawn.max(), drawn.min()) == (
             dtype,
             (40, 100),

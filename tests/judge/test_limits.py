@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from pytest_msprobe.judge import limits, standards
-from pytest_msprobe.judge.measure import measure
+from pytest_msprobe.judge.measure import measure_difference
 from pytest_msprobe.trace.records import Masked, NonFinite, Summary, Value
 
 EPS64, EPS32, EPS16, EPS_BF16 = 2.0**-52, 2.0**-23, 2.0**-10, 2.0**-7
@@ -40,23 +40,28 @@ def test_on_equal_inputs_only_rounding_is_no_suspect():
 
 
 def test_integers_have_no_tolerance():
-    assert limits.suspect_threshold(1e-3, "int64") == limits.for_inputs("int64") == limits.ceiling(0.0) == 0
+    assert (
+        limits.suspect_threshold(1e-3, "int64")
+        == limits.for_inputs("int64")
+        == limits.output_drift_ceiling(0.0)
+        == 0
+    )
 
 
 def test_half_kernels_may_differ_in_their_last_bit_but_not_by_two_percent():
     ours = X.astype(bfloat16)
     next_up = (ours.view(np.uint16) + 1).view(bfloat16)
-    assert error(next_up, ours) < limits.rounding(EPS_BF16) < error(X * 1.02, X)
+    assert error(next_up, ours) < limits.rounding_error_limit(EPS_BF16) < error(X * 1.02, X)
 
 
 def test_float32_kernels_may_differ_by_a_dozen_roundings():
-    assert error(chained(12), X32) < limits.rounding(EPS32) < error(X * (1 + 5e-6), X)
+    assert error(chained(12), X32) < limits.rounding_error_limit(EPS32) < error(X * (1 + 5e-6), X)
 
 
 def test_a_long_sum_may_be_made_in_any_order_but_not_lose_a_term():
     terms = np.random.default_rng(0).uniform(0, 1, (16, 40_000)).astype(np.float32)
     pairwise = terms.sum(1)
-    limit = limits.rounding(EPS32, limits.terms([terms], pairwise))
+    limit = limits.rounding_error_limit(EPS32, limits.estimate_sum_length([terms], pairwise))
     assert error(terms.cumsum(1)[:, -1], pairwise) < limit < error(terms[:, 4:].sum(1), pairwise)
 
 
@@ -87,7 +92,7 @@ def test_inputs_may_differ_as_two_instruction_sets_draw_them():
     ids=["float64", "float32", "float16", "bfloat16"],
 )
 def test_the_ceiling_lies_between_drift_and_a_fault(eps, drift, fault):
-    assert drift < limits.ceiling(eps) < fault
+    assert drift < limits.output_drift_ceiling(eps) < fault
 
 
 def value_with(digest, **fields):
@@ -101,14 +106,14 @@ def test_a_device_sketch_of_nan_places_allows_rounding_but_no_move(size, shift, 
     counts = NonFinite(nan=5, posinf=0, neginf=0, positions="")
     ours = value_with("ours", nonfinite=counts, holes=np.full(32, size + shift))
     golden = value_with("golden", nonfinite=counts, holes=np.full(32, float(size)))
-    assert (measure(ours, golden).mismatch is None) == same
+    assert (measure_difference(ours, golden).mismatch is None) == same
 
 
 @pytest.mark.parametrize(("shift", "same"), [(5e-13, True), (3e-12, False)])
 def test_huge_masks_agree_if_their_sketches_differ_only_by_rounding(shift, same):
     ours = value_with("ours", masked=Masked("here", 1e38, np.full(32, 1e38 * (1 + shift))))
     golden = value_with("golden", masked=Masked("there", 1e38, np.full(32, 1e38)))
-    assert (measure(ours, golden).error == 0) == same
+    assert (measure_difference(ours, golden).error == 0) == same
 
 
 @pytest.mark.parametrize(("too_high", "healthy"), [(58, True), (85, False)])
@@ -116,5 +121,5 @@ def test_the_benchmark_standard_allows_an_imbalance_of_chance(too_high, healthy)
     exact = X[:100]
     ours = exact + np.where(np.arange(100) < too_high, 1e-7, -1e-7)
     baseline = exact + np.resize([1e-7, -1e-7], 100)
-    figures = standards.figures("benchmark", ours, exact, baseline, "float32")
+    figures = standards.compute_standard_figures("benchmark", ours, exact, baseline, "float32")
     assert all(figure.passed for figure in figures) == healthy

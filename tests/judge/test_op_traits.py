@@ -105,5 +105,5 @@ def test_a_near_tie_excuses_only_an_op_that_jumps(name, phase, excused):
     op = Op(name, name, Scope(), phase=phase)
     tensor = Value("float32", (100, 100))
     errors = {"inherited": 1e-6, "at_ties": 1e-6, "level": 1e-6}
-    ruling = stored_op.judge(op, [tensor, tensor], tensor, Difference(0.1), **errors, eps=2**-23)
+    ruling = stored_op.judge_result(op, [tensor, tensor], tensor, Difference(0.1), **errors, eps=2**-23)
     assert ruling.passed == excused

@@ -14,7 +14,7 @@ from pytest_msprobe.judge.reasons import Reason, Why
 from pytest_msprobe.judge.verdict import Finding, Verdict
 from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import Report
-from pytest_msprobe.report.reasons import SENTENCES, sentence
+from pytest_msprobe.report.reasons import SENTENCES, format_reason
 from pytest_msprobe.tools.bisect.wording import Bisection, Commit
 from pytest_msprobe.trace.records import Op, Scope, Value
 
@@ -45,8 +45,8 @@ def test_every_reason_in_the_source_has_the_data_of_its_sentence():
 
 
 def test_a_list_of_names_is_shortened_and_a_tuple_is_not():
-    assert sentence(Reason(Why.ONLY_IN_RUN, names=[*"abcde"])) == "only this run has a, b, c and 2 more"
-    assert sentence(Reason(Why.UNWATCHED_RANKS, ranks=(0, 1, 2, 3))).endswith("watched: 0, 1, 2, 3")
+    assert format_reason(Reason(Why.ONLY_IN_RUN, names=[*"abcde"])) == "only this run has a, b, c and 2 more"
+    assert format_reason(Reason(Why.UNWATCHED_RANKS, ranks=(0, 1, 2, 3))).endswith("watched: 0, 1, 2, 3")
 
 
 def test_the_other_side_is_renamed_in_sentences_and_not_in_their_data():

@@ -6,22 +6,22 @@ import pytest
 
 from pytest_msprobe.judge.call.replay import CannotReplay, WrongDraws
 from pytest_msprobe.judge.skips import Skip, SkipReason
-from pytest_msprobe.report.skip_reasons import sentence, wants_reference
+from pytest_msprobe.report.skip_reasons import sentence_for, wants_reference
 
 
 @pytest.mark.parametrize("code", Skip)
 def test_each_code_has_a_sentence(code):
-    text = sentence(SkipReason(code, "gelu"))
+    text = sentence_for(SkipReason(code, "gelu"))
     assert text and "{" not in text
 
 
 def test_data_is_quoted_as_it_is():
-    assert sentence(SkipReason(Skip.OTHER, "it takes {inner}")) == "it takes {inner}"
+    assert sentence_for(SkipReason(Skip.OTHER, "it takes {inner}")) == "it takes {inner}"
 
 
 def test_the_reason_of_a_kernel_is_that_of_its_op():
     raised = SkipReason(Skip.KERNEL_SKIPPED, "mm", SkipReason(Skip.BASELINE_RAISED, "TypeError"))
-    assert sentence(raised) == "of its kernel mm: the baseline raised TypeError"
+    assert sentence_for(raised) == "of its kernel mm: the baseline raised TypeError"
     assert wants_reference(raised)
     assert not wants_reference(SkipReason(Skip.KERNEL_SKIPPED, "mm", SkipReason(Skip.SHARDED)))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pytest_msprobe.repro.case import NoRepro
-from pytest_msprobe.repro.literals import literal
+from pytest_msprobe.repro.literals import value_to_source
 
 
 class Mode(enum.IntEnum):
@@ -34,20 +34,20 @@ def no_framework(value, slot):
     ],
 )
 def test_plain_values(value, source):
-    assert literal(value, "0", {}, no_framework) == source
+    assert value_to_source(value, "0", {}, no_framework) == source
 
 
 def test_a_tensor_is_written_as_its_variable():
-    assert literal([None, {"a": None}], "0", {"0.1.a": "x"}, no_framework) == "[None, {'a': x}]"
+    assert value_to_source([None, {"a": None}], "0", {"0.1.a": "x"}, no_framework) == "[None, {'a': x}]"
 
 
 def test_the_framework_sees_keys_as_well_as_values():
     def hide_text(value, slot):
         return "TEXT" if isinstance(value, str) else None
 
-    assert literal({"a": ["b", 1]}, "0", {}, hide_text) == "{TEXT: [TEXT, 1]}"
+    assert value_to_source({"a": ["b", 1]}, "0", {}, hide_text) == "{TEXT: [TEXT, 1]}"
 
 
 def test_an_unknown_type_is_refused():
     with pytest.raises(NoRepro, match=r"argument 0\.1 is a set"):
-        literal([1, {2}], "0", {}, no_framework)
+        value_to_source([1, {2}], "0", {}, no_framework)

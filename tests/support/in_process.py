@@ -22,7 +22,7 @@ def judged(folder, recorded, checked, model=None, **options):
 
 def against(path, checked, model=None, **options):
     setup = dataclasses.replace(setup_for(Options.parse(options), None), follow_up=follow_up)
-    return report_of(golden.judge(model, setup, path, Baseline(), strict=False), checked)
+    return report_of(golden.make_judging_check(model, setup, path, Baseline(), strict=False), checked)
 
 
 def report_of(check, block):

@@ -26,7 +26,7 @@ from msgspec import structs
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.judge.rules import RuleBook, parse_rules
-from pytest_msprobe.judge.run.closing import close
+from pytest_msprobe.judge.run.closing import conclude_check
 from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.port.judge import PortJudge
 from pytest_msprobe.judge.skips import Skip
@@ -137,9 +137,9 @@ def check(program, golden=None, *, golden_errors=None, rules=None, strict=False,
         else:
             run.feed = judge.feed
             program(run)
-        verdict = judge.close() if port else close(judge, strict=strict)
+        verdict = judge.close() if port else conclude_check(judge, strict=strict)
     if machine.stored:
-        stored_results.close(verdict, run.trace, _finding_for_row)
+        stored_results.finalize_verdict(verdict, run.trace, _finding_for_row)
     return verdict
 
 

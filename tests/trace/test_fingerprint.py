@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from pytest_msprobe.judge.measure import measure
+from pytest_msprobe.judge.measure import measure_difference
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.trace import fingerprint
 from pytest_msprobe.trace.dtypes import NAMES
@@ -48,7 +48,7 @@ def test_estimate_is_close_to_the_true_distance(damage):
     recorded, ratios = value(golden), []
     for _ in range(200):
         damage(actual := golden.copy(), random)
-        ratios.append(measure(value(actual), recorded).distance / np.linalg.norm(actual - golden))
+        ratios.append(measure_difference(value(actual), recorded).distance / np.linalg.norm(actual - golden))
     assert 0.3 < min(ratios) <= max(ratios) < 2.2
 
 
@@ -62,12 +62,12 @@ def test_weights_never_change():
 
 @given(arrays("float32", array_shapes(min_dims=2, max_side=12)))
 def test_strides_do_not_matter(array):
-    assert measure(value(np.asfortranarray(array)), value(array)).identical
+    assert measure_difference(value(np.asfortranarray(array)), value(array)).identical
 
 
 @given(st.sampled_from(["float16", "float32", "float64"]).flatmap(lambda dtype: arrays(dtype, (2, 90))))
 def test_any_values_give_a_number(pair):
-    error = measure(value(pair[0]), value(pair[1])).error
+    error = measure_difference(value(pair[0]), value(pair[1])).error
     assert error >= 0
     finite = np.isfinite(pair)
     if (finite[0] != finite[1]).any():
@@ -77,14 +77,14 @@ def test_any_values_give_a_number(pair):
 @pytest.mark.parametrize("scale", [1e-25, 1e-8, 1, 1e6, 1e25, 1e35])
 def test_relative_error_at_any_scale(scale):
     golden = (np.random.default_rng(0).normal(size=5000) * scale).astype("float32")
-    assert 0.5e-3 < measure(value(golden * np.float32(1.001)), value(golden)).error < 1.7e-3
+    assert 0.5e-3 < measure_difference(value(golden * np.float32(1.001)), value(golden)).error < 1.7e-3
 
 
 def test_value_that_rounding_moves_across_the_mask_threshold():
     golden = np.linspace(-9e3, 0, 1000, dtype="float32")
     actual = golden.copy()
     actual[0] = np.nextafter(golden[0], np.float32(0))
-    assert measure(value(actual), value(golden)).error < 1e-6
+    assert measure_difference(value(actual), value(golden)).error < 1e-6
 
 
 @pytest.mark.parametrize("dtype", NAMES)

@@ -12,7 +12,7 @@ from pytest_msprobe.frameworks.autograd_calls import HiddenCall
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import CannotReplay, Outcome
 from pytest_msprobe.judge.limits import Ruling
-from pytest_msprobe.judge.reasons import Reason, Why, quoted
+from pytest_msprobe.judge.reasons import Reason, Why, reason_from_sentence
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.skips import Skip, SkipReason
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
@@ -87,7 +87,7 @@ class AutogradCallChecks:
             self._keep_if_worst(hidden, Outcome.skipped(Skip.KERNEL_UNVERIFIED, hidden.op))
         for slot, outcome in attempt.outcomes.items():
             if outcome.failed:
-                self._blame(op, hidden, attempt, slot)
+                self._report_kernel_fault(op, hidden, attempt, slot)
             elif outcome.ruling is not None:
                 self._keep_if_worst(hidden, outcome)
 
@@ -115,7 +115,7 @@ class AutogradCallChecks:
                 known, outcome, key=lambda o: (o.ruling is None, o.error)
             )
 
-    def _blame(self, op: Op, hidden: HiddenCall, attempt: TrialResult, slot: str) -> None:
+    def _report_kernel_fault(self, op: Op, hidden: HiddenCall, attempt: TrialResult, slot: str) -> None:
         """Report a kernel's first fault. Its later ones are only counted."""
         if known := self._faults.get(hidden.kernel):
             known.count += 1
@@ -136,7 +136,9 @@ class AutogradCallChecks:
         finding.is_wrong = True
         if not hidden.kernel:
             finding.detail = ""
-            finding.reasons = (_WRONG_SUM, quoted(outcome.detail)) if outcome.detail else (_WRONG_SUM,)
+            finding.reasons = (
+                (_WRONG_SUM, reason_from_sentence(outcome.detail)) if outcome.detail else (_WRONG_SUM,)
+            )
             finding.headline = f"add gives a wrong sum of gradients after {op.op} (backward)"
         self._faults[hidden.kernel] = finding
         self._rows.append(Row(op, slot, value, "failed", None, outcome.ruling))

@@ -27,7 +27,11 @@ class _Slice:
 def render(timeline: Timeline, modules: Mapping[str, str], title: str) -> dict[str, Any]:
     """Return the timeline as a JSON document. ``modules`` gives the class of each module by its path."""
     events = [{"ph": "M", "name": "process_name", "pid": 1, "tid": 0, "args": {"name": title}}]
-    rows = [(name, row) for name, slices in _tracks(timeline, modules).items() for row in _rows(slices)]
+    rows = [
+        (name, row)
+        for name, slices in _sort_into_tracks(timeline, modules).items()
+        for row in _lay_out_rows(slices)
+    ]
     for number, (name, row) in enumerate(rows, 1):
         place = {"pid": 1, "tid": number}
         events.append({"ph": "M", "name": "thread_name", **place, "args": {"name": name}})
@@ -39,7 +43,7 @@ def render(timeline: Timeline, modules: Mapping[str, str], title: str) -> dict[s
     return {"traceEvents": events, "displayTimeUnit": "ns"}
 
 
-def _tracks(timeline: Timeline, modules: Mapping[str, str]) -> dict[str, list[_Slice]]:
+def _sort_into_tracks(timeline: Timeline, modules: Mapping[str, str]) -> dict[str, list[_Slice]]:
     """Sort the slices into tracks: one for each thread, one for each stream, and one for collectives.
 
     Threads are numbered in the order of their first op, so that the file holds no id from the machine.
@@ -119,7 +123,7 @@ def _path_and_ancestors(module: str) -> Iterator[str]:
     return (".".join(parts[:count]) for count in range(len(parts) + 1))
 
 
-def _rows(slices: Sequence[_Slice]) -> list[list[_Slice]]:
+def _lay_out_rows(slices: Sequence[_Slice]) -> list[list[_Slice]]:
     """Lay a track's slices out in rows. Those of a row must nest, so one that would not gets a new row."""
     rows: list[tuple[list[_Slice], list[int]]] = []  # each with the ends of its slices that are still open
     for each in sorted(slices, key=lambda each: (each.start, -each.end, _NESTING.get(each.kind, 2))):

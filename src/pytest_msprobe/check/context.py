@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_msprobe.store.location import quoted, show
+from pytest_msprobe.store.location import display_path, shell_quote_path
 from pytest_msprobe.store.output import free_name, holds_only_a_repro
 
 if TYPE_CHECKING:
@@ -65,11 +65,11 @@ class Context:
 
     def show(self, path: Path) -> str:
         """Spell a path as reports show it."""
-        return show(path, self.root)
+        return display_path(path, self.root)
 
     def command(self, test: Path) -> str:
         """Return the command that runs a test from the folder where pytest was started."""
-        return f"pytest {quoted(show(test, self.started_in))}"
+        return f"pytest {shell_quote_path(display_path(test, self.started_in))}"
 
     def environment(self) -> dict[str, str]:
         """Return the facts about this machine and its libraries that goldens and reports hold."""

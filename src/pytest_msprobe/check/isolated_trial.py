@@ -152,14 +152,14 @@ class IsolatedTrial:
 def _attempt_in_worker(trial: Trial, root: Path, sample: Sample, run_op: bool) -> object:
     """Handle one request in the worker process. Only plain data goes back."""
 
-    def work() -> object:
+    def run_trial_or_reference() -> object:
         if not run_op:
             _run_reference(trial, sample)
             return None
         attempt = trial.with_sample(sample)
         return attempt.values, attempt.outcomes, attempt.weak, _failed_outputs(attempt, root, trial.baseline)
 
-    return trial.call.run_unwatched(work)
+    return trial.call.run_unwatched(run_trial_or_reference)
 
 
 def _failed_outputs(attempt: TrialResult, root: Path, baseline: Baseline) -> _FailedOutputs:
@@ -180,8 +180,8 @@ def _run_reference(trial: Trial, sample: Sample) -> None:
     name = trial.op.op
     baseline = trial.baseline
 
-    def refusing(*args: Any, **kwargs: Any) -> NoReturn:
+    def run_reference_then_raise(*args: Any, **kwargs: Any) -> NoReturn:
         baseline.references[name](*args, **kwargs)
         raise CannotReplay(Skip.REFERENCE_ONLY)
 
-    trial.call.varied(sample, dataclasses.replace(baseline, references={name: refusing}))
+    trial.call.varied(sample, dataclasses.replace(baseline, references={name: run_reference_then_raise}))

@@ -128,7 +128,7 @@ class OpSession(Session):
     def start(self, resources: ExitStack, *, watched: bool) -> None:
         """Start the recorder, and then the hooks that go on top of it."""
         setup = self._setup
-        framework = self._framework or frameworks.require(self._model)
+        framework = self._framework or frameworks.require_framework_for(self._model)
         resources.enter_context(fewer_collections())
         self.receiver: OpReceiver = self._make_receiver(resources) if watched else Unwatched(setup)
         builder = self.receiver.builder

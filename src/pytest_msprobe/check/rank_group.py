@@ -131,13 +131,13 @@ class Team:
             self.network.put(f"{key}/{part}", data[part * _PART_BYTES : (part + 1) * _PART_BYTES])
         self.network.put(key, msgspec.msgpack.encode(_Header(error, parts)))
 
-    def _header(self, topic: str, rank: int) -> _Header | None:
+    def _fetch_header(self, topic: str, rank: int) -> _Header | None:
         found = self.network.get(f"{self._prefix}/{topic}/{rank}")
         return None if found is None else msgspec.msgpack.decode(found, type=_Header)
 
     def _receive(self, topic: str, rank: int, replies: Replies) -> bool:
         """Add the rank's message to the replies. Return False if it has sent none yet."""
-        if (header := self._header(topic, rank)) is None:
+        if (header := self._fetch_header(topic, rank)) is None:
             return False
         if header.error:
             replies.absent[rank] = header.error
@@ -161,7 +161,7 @@ class Team:
 
         ``failed`` says that this rank has sent an error in place of data.
         """
-        if end := self._header("end", rank):
+        if end := self._fetch_header("end", rank):
             return end.error or "ended the test without this check; to watch some ranks only, pass ranks="
         heartbeat = self._heartbeat_of(rank)
         now = time.monotonic()
@@ -170,10 +170,10 @@ class Team:
         if waited > self._timeout:
             return self._give_up(rank, f"did not get here within rank_timeout, {self._timeout:g} seconds")
         if heartbeat and self._waits_for_this_rank(topic, rank, heartbeat, now):
-            self._unblock(topic, rank)
+            self._unblock_silent_rank(topic, rank)
             return None  # Once its collective has failed, the rank sends its own error.
         if failed and not heartbeat and waited > GRACE_SECONDS:
-            self._unblock(topic, rank)
+            self._unblock_silent_rank(topic, rank)
             return "is not in this test's checks"
         return None
 
@@ -183,9 +183,9 @@ class Team:
         self._abort_collectives()
         return why
 
-    def _unblock(self, topic: str, rank: int) -> None:
+    def _unblock_silent_rank(self, topic: str, rank: int) -> None:
         """Abort the collectives that may be holding the rank, unless its message has come meanwhile."""
-        if not self._collectives_aborted and self._header(topic, rank) is None:
+        if not self._collectives_aborted and self._fetch_header(topic, rank) is None:
             self._abort_collectives()
 
     def _waits_for_this_rank(self, topic: str, rank: int, heartbeat: _Heartbeat, now: float) -> bool:
@@ -222,5 +222,5 @@ class Team:
         deadline = time.monotonic() + 2
         others = set(range(1, self.size)) - self._lost.keys()
         while others and time.monotonic() < deadline:
-            others = {rank for rank in others if not self._header("gone", rank)}
+            others = {rank for rank in others if not self._fetch_header("gone", rank)}
             time.sleep(0.002)

@@ -68,9 +68,9 @@ class RankMerger:
         that of a single process.
         """
         team = self._team
-        own = _summarise(report, Builder(self._options) if builder is None else builder)
+        own = _build_first_round_message(report, Builder(self._options) if builder is None else builder)
         first = team.exchange(self._first_round, msgspec.msgpack.encode(own), among=self._watched_ranks)
-        summaries = _decode(first, _FirstRoundMessage)
+        summaries = _decode_replies(first, _FirstRoundMessage)
         senders = list(summaries)
         inherited_from = math.inf
         report = dataclasses.replace(report, rank=team.rank, size=team.size)
@@ -87,7 +87,7 @@ class RankMerger:
         result = msgspec.msgpack.encode(result_of(report, team.rank, inherited_from))
         second = team.exchange(self._second_round, result, among=senders)
         second.absent |= first.absent
-        report.rank_results = sorted(_decode(second, RankResult).values(), key=RankResult.order)
+        report.rank_results = sorted(_decode_replies(second, RankResult).values(), key=RankResult.order)
         if report.culprit is None:
             _require_all_ranks(second)
         report.recorded = any(result.recorded for result in report.rank_results)
@@ -103,7 +103,7 @@ class RankMerger:
             raise
 
 
-def _summarise(report: Report, builder: Builder) -> _FirstRoundMessage:
+def _build_first_round_message(report: Report, builder: Builder) -> _FirstRoundMessage:
     verdict = report.verdict
     first_fault = verdict.findings[0].position if verdict.findings else None
     shares = verdict.shares or collectives.exact_contributions(builder.trace)
@@ -116,10 +116,10 @@ def describe_failure(error: BaseException) -> str:
     text = f"raised {type(error).__name__}"
     if first_line := str(error).strip().partition("\n")[0][:200]:
         text += f": {first_line}"
-    return terminal.printable(text)
+    return terminal.escape_control_chars(text)
 
 
-def _decode(replies: Replies, kind: type[T]) -> dict[int, T]:
+def _decode_replies(replies: Replies, kind: type[T]) -> dict[int, T]:
     return {rank: msgspec.msgpack.decode(data, type=kind) for rank, data in sorted(replies.data.items())}
 
 

@@ -188,18 +188,18 @@ class Reproducer:
             outcome = finding.outcome if was_judged_on_baseline else trial.as_it_ran().outcomes.get(slot)
             if outcome is None or not outcome.failed or not self._context.shrink_seconds:
                 return
-            small = self._shrink(trial, slot, outcome.error)
+            small = self._write_smallest_case(trial, slot, outcome.error)
             # The search in a repro applies no rules, so it would judge an op that has one otherwise.
             if finding.value and not rules.for_op(op, finding.value.dtype):
                 write_search(folder, op, small or case, "small" if small else "")
 
-    def _shrink(self, trial: Trial, slot: str, error: float) -> Case | None:
+    def _write_smallest_case(self, trial: Trial, slot: str, error: float) -> Case | None:
         """Write the smallest case that fails, and say in the report how the search went."""
         problems: list[str] = []
         sample = trial.call.sample()
         case = None
         remarks = []
-        if found := self._search(trial, slot, error, problems):
+        if found := self._search_smallest_sample(trial, slot, error, problems):
             small, attempt = found
             case = self._write_small(trial, attempt, slot, problems)
             if case and small.elements < sample.elements:
@@ -210,11 +210,11 @@ class Reproducer:
         self._shrunk = "; ".join(remarks)
         return case
 
-    def _search(
+    def _search_smallest_sample(
         self, trial: Trial, slot: str, error: float, problems: list[str]
     ) -> tuple[Sample, TrialResult] | None:
         """Search in a worker process for the smallest sample with this fault. Crashes go to ``problems``."""
-        from pytest_msprobe.repro.search import shrink  # Hypothesis is slow to import.
+        from pytest_msprobe.repro.search import shrink_failing_sample  # Hypothesis is slow to import.
 
         context = self._context
         isolated = IsolatedTrial(trial, context.root, _HANG_SECONDS)
@@ -236,7 +236,7 @@ class Reproducer:
 
         with closing(isolated):
             if isolated.start(same_fault):
-                return shrink(trial.call.sample(), fails, context.shrink_seconds, context.seed)
+                return shrink_failing_sample(trial.call.sample(), fails, context.shrink_seconds, context.seed)
         if isolated.crash:
             problems.append(f"no: the op {isolated.crash} when it was run again")
         else:

@@ -85,12 +85,12 @@ class Timeline:
             overhead[thread].append((start, end))
         self._overhead = {thread: _SpanSet(spans) for thread, spans in overhead.items()}
         self._parts: dict[int, list[_Part]] = {thread: [] for thread in overhead}
-        charged = [(charge, self._split(charge)) for charge in stopwatch.charges.values()]
+        charged = [(charge, self._cut_out_overhead(charge)) for charge in stopwatch.charges.values()]
         for parts in self._parts.values():
             parts.sort(key=lambda part: part.start)
         self.activities: list[tuple[Activity, Op | None]] = []
         for activity in stopwatch.activities:
-            self._assign(activity)
+            self._assign_activity_to_op(activity)
         for charge, parts in charged:
             _set_spans(parts, whole=charge.whole)
         self.ops = sorted((parts[0].timed for _, parts in charged if parts), key=lambda timed: timed.spans)
@@ -113,7 +113,7 @@ class Timeline:
         """
         return stamp - self._removed.length_before(stamp) - self._origin
 
-    def _split(self, charge: OpTimeSpans) -> list[_Part]:
+    def _cut_out_overhead(self, charge: OpTimeSpans) -> list[_Part]:
         """Cut the overhead out of an op's time, and return the parts that remain."""
         timed = TimedOp(charge.op, charge.stretches[0].thread)
         parts = []
@@ -124,7 +124,7 @@ class Timeline:
                 parts += more
         return parts
 
-    def _assign(self, activity: Activity) -> None:
+    def _assign_activity_to_op(self, activity: Activity) -> None:
         """Give a kernel or a collective to the op that started it, or drop it if it is the check's own."""
         if activity.stream:  # A kernel on a device belongs to what the host was doing at its launch.
             start = end = activity.launched

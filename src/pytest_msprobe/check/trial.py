@@ -54,14 +54,14 @@ class Trial:
 
     def as_it_ran(self) -> TrialResult:
         """Judge the results that the call gave in the model."""
-        return self._judge(self.call, as_recorded=True)
+        return self._judge_against_baseline(self.call, as_recorded=True)
 
     def with_sample(self, sample: Sample) -> TrialResult:
         """Run the op on other tensors, and judge those results."""
         with np.errstate(all="ignore"):
-            return self._judge(self.call.varied(sample, self.baseline), as_recorded=False)
+            return self._judge_against_baseline(self.call.varied(sample, self.baseline), as_recorded=False)
 
-    def _judge(self, call: CapturedCall, *, as_recorded: bool) -> TrialResult:
+    def _judge_against_baseline(self, call: CapturedCall, *, as_recorded: bool) -> TrialResult:
         subject = call.against(self.baseline)
         with np.errstate(all="ignore"):
             examination = self._examine(self.op, self._values, subject, self._rules, as_recorded=as_recorded)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.judge.rules import RuleBook, as_toml, quote
+from pytest_msprobe.judge.rules import RuleBook, as_toml, to_string_literal
 from pytest_msprobe.trace.builder import Builder
 
 
@@ -19,7 +19,7 @@ def require_readable(builder: Builder, rules: RuleBook) -> None:
         if rule is not None and rule.ignores:
             continue
         is_op = op.kind == "op"
-        excluding = f"give the check exclude=[{quote(glob.escape(op.op))}], or " if is_op else ""
+        excluding = f"give the check exclude=[{to_string_literal(glob.escape(op.op))}], or " if is_op else ""
         lines = [
             f"{op.op if is_op else op.name} at {op.location} cannot be checked: its tensor {slot} is a "
             f"{kind}, which cannot be read.",

@@ -22,12 +22,12 @@ from pathlib import Path
 
 from pytest_msprobe.cli import bisect, checkpoints, compare, env, explain, export, overflow, repro, show
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.report.terminal import printable
+from pytest_msprobe.report.terminal import escape_control_chars
 
 SUBCOMMANDS = (compare, show, overflow, repro, export, env, checkpoints, bisect, explain)
 
 
-def parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     """Build the parser of the whole command, with a subparser for each subcommand."""
     top = argparse.ArgumentParser(
         "pytest-msprobe",
@@ -50,7 +50,7 @@ def parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status. An error is printed, and never raised."""
     try:
-        args = parser().parse_args(arguments)
+        args = build_parser().parse_args(arguments)
     except SystemExit as exit_request:
         return int(exit_request.code or 0)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -58,11 +58,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(args.run(args))
     except MsprobeError as error:
-        print(f"pytest-msprobe: {printable(str(error))}", file=sys.stderr)
+        print(f"pytest-msprobe: {escape_control_chars(str(error))}", file=sys.stderr)
     except OSError as error:
         name = f"{Path(os.fsdecode(error.filename)).name[:80]}: " if error.filename else ""
         print(
-            f"pytest-msprobe: {printable(name)}{error.strerror}. Check the path and the disk.",
+            f"pytest-msprobe: {escape_control_chars(name)}{error.strerror}. Check the path and the disk.",
             file=sys.stderr,
         )
     except KeyboardInterrupt:

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
     arguments = _without_program(args.test)
     plugin_options = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    plugin_options.add_argument("--msprobe-out", type=common.path)
+    plugin_options.add_argument("--msprobe-out", type=common.parse_absolute_path)
     plugin_options.add_argument("--msprobe-golden", action="store_true")
     try:
         flags = plugin_options.parse_known_args(arguments)[0]
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         tensor_store=project.tensor_store,
     )
     try:
-        with common.progress() as progress:
+        with common.show_progress_bar() as progress:
             bisection = bisect(args.good, args.bad, request, progress)
     except Interrupted as stop:
         return 128 + stop.signal_number

@@ -12,9 +12,14 @@ _CHECKPOINT = "a file of safetensors, torch or MindSpore; or a Hugging Face, dis
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the two checkpoints, the names to leave out and the report options."""
     parser.add_argument(
-        "target", type=common.path, metavar="TARGET", help=f"the checkpoint in question: {_CHECKPOINT}"
+        "target",
+        type=common.parse_absolute_path,
+        metavar="TARGET",
+        help=f"the checkpoint in question: {_CHECKPOINT}",
     )
-    parser.add_argument("bench", type=common.path, metavar="BENCH", help="the checkpoint that is trusted")
+    parser.add_argument(
+        "bench", type=common.parse_absolute_path, metavar="BENCH", help="the checkpoint that is trusted"
+    )
     parser.add_argument(
         "--ignore",
         action="append",
@@ -31,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
     invocation = common.Invocation(args)
     paths = (args.target, args.bench)
-    with common.progress() as progress:
+    with common.show_progress_bar() as progress:
         report = compare(paths, invocation.project.rules, args.ignore, invocation.context, progress)
     words = [*map(invocation.context.show, paths), *(f"--ignore={glob}" for glob in args.ignore)]
     title = f"{report.target} against {report.golden}"

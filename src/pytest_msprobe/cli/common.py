@@ -20,7 +20,7 @@ from pytest_msprobe.files import atomic_write
 from pytest_msprobe.report import terminal
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.store import runs
-from pytest_msprobe.store.location import quoted
+from pytest_msprobe.store.location import shell_quote_path
 from pytest_msprobe.trace.ranges import Ranges
 
 RUN_HELP = "a golden; or a dump's JSON file, step folder or root"
@@ -32,14 +32,14 @@ _SUFFIXES = {
 }
 
 
-def path(text: str) -> Path:
+def parse_absolute_path(text: str) -> Path:
     """Convert an argument to an absolute path, with ``~`` expanded and symbolic links left as they are."""
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(os.path.normpath(Path(os.path.expanduser(text)).absolute()))  # noqa: PTH111
 
 
-def _ranges(text: str) -> Ranges | None:
+def _parse_ranges(text: str) -> Ranges | None:
     try:
         return Ranges.parse("", text)
     except MsprobeError:
@@ -49,15 +49,22 @@ def _ranges(text: str) -> Ranges | None:
 def add_step_and_rank(parser: argparse.ArgumentParser) -> None:
     """Add --step and --rank, which choose a part of a stored run."""
     for noun in ("step", "rank"):
-        parser.add_argument(f"--{noun}", type=_ranges, metavar="N", help=f"only these {noun}s, as in 0,4-6")
+        parser.add_argument(
+            f"--{noun}", type=_parse_ranges, metavar="N", help=f"only these {noun}s, as in 0,4-6"
+        )
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:
     """Add --json, --html and --markdown, which ``Invocation.conclude`` acts on."""
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--html", type=path, metavar="FILE", help="write the report as one offline page")
     parser.add_argument(
-        "--markdown", type=path, metavar="FILE", help="write an analysis for a bug report or CI"
+        "--html", type=parse_absolute_path, metavar="FILE", help="write the report as one offline page"
+    )
+    parser.add_argument(
+        "--markdown",
+        type=parse_absolute_path,
+        metavar="FILE",
+        help="write an analysis for a bug report or CI",
     )
 
 
@@ -100,7 +107,7 @@ class Invocation:
                     self.context.show(value) if isinstance(value, Path) else str(value),
                 ]
         options += [f"--{key.replace('_', '-')}" for key in ("statistics", "any_dtype") if args.get(key)]
-        return " ".join(["pytest-msprobe", *map(quoted, [*words, *options])])
+        return " ".join(["pytest-msprobe", *map(shell_quote_path, [*words, *options])])
 
     def conclude(
         self,
@@ -116,14 +123,14 @@ class Invocation:
         """
         needs_document = self._args.json or self._outputs.keys() - writers.keys()
         document = report.to_dict() if needs_document else {}
-        notes = [f"note: {terminal.printable(note)}" for note in report.notes]
+        notes = [f"note: {terminal.escape_control_chars(note)}" for note in report.notes]
         print_result(json.dumps(document, allow_nan=False) if self._args.json else "\n".join([text, *notes]))
         document |= {"test": title, "command": command_line, "text": "" if report.passed else text}
         for kind, file in self._outputs.items():
-            self._write(file, writers.get(kind) or partial(_write_text, kind, document))
+            self._write_atomically(file, writers.get(kind) or partial(_write_text, kind, document))
         return int(not report.passed)
 
-    def _write(self, file: Path, write: Callable[[Path], None]) -> None:
+    def _write_atomically(self, file: Path, write: Callable[[Path], None]) -> None:
         """Call ``write`` so that an older file stays as it is until the new one is complete."""
         try:
             if file.is_symlink() or (file.exists() and not file.is_file()):
@@ -154,7 +161,7 @@ def _write_text(kind: str, document: dict[str, Any], file: Path) -> None:
 
 
 @contextmanager
-def progress() -> Iterator[Progress]:
+def show_progress_bar() -> Iterator[Progress]:
     """Show a progress bar on a terminal while the block runs. A pipe or a log gets nothing."""
     if not sys.stderr.isatty():
         yield no_progress
@@ -170,8 +177,10 @@ def progress() -> Iterator[Progress]:
     with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("")
 
-        def begin(what: str, length: int) -> Advance:
-            bar.update(task, description=terminal.printable(what), total=length, completed=0, refresh=True)
+        def begin_progress_stage(what: str, length: int) -> Advance:
+            bar.update(
+                task, description=terminal.escape_control_chars(what), total=length, completed=0, refresh=True
+            )
             return partial(bar.advance, task)
 
-        yield begin
+        yield begin_progress_stage

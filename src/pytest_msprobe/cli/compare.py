@@ -18,10 +18,16 @@ from pytest_msprobe.tools.stored.compare_traces import CompareSettings
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the two runs, and the options for selecting, pairing, judging and reporting their tensors."""
     parser.add_argument(
-        "target", type=common.path, metavar="TARGET", help=f"the run in question: {common.RUN_HELP}"
+        "target",
+        type=common.parse_absolute_path,
+        metavar="TARGET",
+        help=f"the run in question: {common.RUN_HELP}",
     )
     parser.add_argument(
-        "bench", type=common.path, metavar="BENCH", help="the run that is trusted, as the golden"
+        "bench",
+        type=common.parse_absolute_path,
+        metavar="BENCH",
+        help="the run that is trusted, as the golden",
     )
     common.add_step_and_rank(parser)
     parser.add_argument("--statistics", action="store_true", help="go by max, min, mean and norm alone")
@@ -32,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             f"-{kind[0]}m",
             f"--{kind}-mapping",
-            type=common.path,
+            type=common.parse_absolute_path,
             # In msprobe, the flag without a file turns on built-in mappings. Here those are always on.
             nargs=None if kind == "data" else "?",
             metavar="FILE",
@@ -41,7 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_report_options(parser)
     for kind in ("csv", "xlsx"):
         parser.add_argument(
-            f"--{kind}", type=common.path, metavar="FILE", help="write a table with msprobe's columns"
+            f"--{kind}",
+            type=common.parse_absolute_path,
+            metavar="FILE",
+            help="write a table with msprobe's columns",
         )
 
 
@@ -57,14 +66,14 @@ def run(args: argparse.Namespace) -> int:
     target = invocation.find_run(args.target)
     bench = invocation.find_run(args.bench)
     with ExitStack() as stack:
-        with common.progress() as progress:
+        with common.show_progress_bar() as progress:
             report, tables = judge_runs(target, bench, settings, invocation.context, stack, progress)
         unused = (rule for rule in settings.rules.rules if rule not in settings.rules.used)
         report.verdict.notes += [
             f"a rule matches nothing: {rule.describe()}" for rule in unused if "test" not in rule.selectors
         ]
         title = f"{target.shown} against {bench.shown}"
-        agreed = terminal.printable(
+        agreed = terminal.escape_control_chars(
             f"{target.shown} agrees with {bench.shown}: {report.compared} tensors compared"
         )
         text = agreed if report.passed else terminal.render(report)

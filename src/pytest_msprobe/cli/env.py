@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the files to compare, and the options for saving and printing the facts."""
     parser.add_argument(
         "files",
-        type=common.path,
+        type=common.parse_absolute_path,
         nargs="*",
         metavar="FILE",
         help="TARGET and BENCH, each a saved file, a golden, a folder of goldens or a launch file; "
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--save",
-        type=common.path,
+        type=common.parse_absolute_path,
         metavar="JSON",
         help="write this machine's facts, and those of every FILE (launch files and goldens)",
     )
@@ -37,22 +37,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     context = Context.outside_pytest(Path.cwd(), "", "")
     if args.files and not args.save:
-        return _compare(args, context)
-    return _collect(args, context)
+        return _compare_environments(args, context)
+    return _print_and_save_facts(args, context)
 
 
 def _with_machine(survey: EnvSurvey, context: Context) -> EnvSurvey:
     """Add the facts of this machine to the survey, and return it."""
     from pytest_msprobe.tools.env.machine import survey_machine
 
-    with common.progress() as progress:
+    with common.show_progress_bar() as progress:
         progress("asking the frameworks", 1)
         survey.machine, notes = survey_machine(context)
     survey.notes += notes
     return survey
 
 
-def _collect(args: argparse.Namespace, context: Context) -> int:
+def _print_and_save_facts(args: argparse.Namespace, context: Context) -> int:
     """Print the facts of this machine and of the named files, and save them if asked to."""
     from pytest_msprobe.report import terminal
     from pytest_msprobe.tools.env import survey_file, wording
@@ -61,15 +61,15 @@ def _collect(args: argparse.Namespace, context: Context) -> int:
     if args.save:
         survey_file.require_replaceable(args.save, context.show(args.save))
     survey = _with_machine(survey_files(args.files, context.show), context)
-    text = wording.listing(survey)
+    text = wording.render_survey(survey)
     if args.save:
         survey_file.write(survey, args.save, context.show(args.save))
-        text += f"\nsaved as {terminal.printable(context.show(args.save))}"
-    common.print_result(json.dumps(survey_file.document(survey)) if args.json else text)
+        text += f"\nsaved as {terminal.escape_control_chars(context.show(args.save))}"
+    common.print_result(json.dumps(survey_file.to_json_document(survey)) if args.json else text)
     return 0
 
 
-def _compare(args: argparse.Namespace, context: Context) -> int:
+def _compare_environments(args: argparse.Namespace, context: Context) -> int:
     """Compare two files, or this machine with one file."""
     from pytest_msprobe.tools.env import wording
     from pytest_msprobe.tools.env.compare import compare

@@ -12,8 +12,8 @@ from typing import cast
 
 from pytest_msprobe.cli import common
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.report.terminal import printable
-from pytest_msprobe.store.location import show
+from pytest_msprobe.report.terminal import escape_control_chars
+from pytest_msprobe.store.location import display_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> int:
     from pytest_msprobe.tools.explain.known_failures import explain
 
     piped = args.log == "-"
-    path = common.path(args.log or ".")
-    shown = "standard input" if piped else show(path, Path.cwd())
+    path = common.parse_absolute_path(args.log or ".")
+    shown = "standard input" if piped else display_path(path, Path.cwd())
     if piped and (sys.stdin is None or sys.stdin.isatty()):
         raise MsprobeError("Nothing is piped to standard input. Pipe a log into it, or name a file.")
     try:
@@ -42,7 +42,9 @@ def run(args: argparse.Namespace) -> int:
             f"Cannot read {shown}: {error.strerror}. Name a log file, or - for a pipe."
         ) from None
     common.print_result(
-        json.dumps(explanation.to_dict()) if args.json else wording.render(explanation, printable(shown))
+        json.dumps(explanation.to_dict())
+        if args.json
+        else wording.render(explanation, escape_control_chars(shown))
     )
     if explanation.matches:
         return 1

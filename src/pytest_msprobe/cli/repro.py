@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from pytest_msprobe.cli import common
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.report.terminal import printable
+from pytest_msprobe.report.terminal import escape_control_chars
 from pytest_msprobe.repro.case import NoRepro
 from pytest_msprobe.store.location import file_stem
 from pytest_msprobe.store.output import free_name, holds_only_a_repro, mark_repros
@@ -18,14 +18,17 @@ from pytest_msprobe.tools.stored.repro import find_op, write_stored_repro
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=common.path, metavar="RUN", help=common.RUN_HELP)
+    parser.add_argument("path", type=common.parse_absolute_path, metavar="RUN", help=common.RUN_HELP)
     parser.add_argument(
         "name", metavar="NAME", help="as in Functional.gelu.0.forward, or fc1/linear.backward"
     )
     common.add_step_and_rank(parser)
     parser.add_argument("--device", default="cpu", help="where the test runs the op (default: cpu)")
     parser.add_argument(
-        "--out", type=common.path, metavar="DIR", help="a new folder (default: in .msprobe/repros)"
+        "--out",
+        type=common.parse_absolute_path,
+        metavar="DIR",
+        help="a new folder (default: in .msprobe/repros)",
     )
 
 
@@ -41,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out and args.out.exists() and (not args.out.is_dir() or any(args.out.iterdir())):
         raise MsprobeError(f"{context.show(args.out)} exists. Name a new folder with --out.")
     with ExitStack() as stack:
-        with common.progress() as progress:
+        with common.show_progress_bar() as progress:
             trace = open_rank(stored_run, stored_run.ranks[0], context, stack, progress).trace
         op = find_op(trace, args.name, stored_run.shown)
         stem = file_stem(op.name, f"{stored_run.shown} {stored_run.ranks} {op.scope.step}")
@@ -65,5 +68,5 @@ def run(args: argparse.Namespace) -> int:
         lines.append(
             f"there        the saved result is {written.stored_error:.1e} away from the test's answer"
         )
-    common.print_result("\n".join(map(printable, lines)))
+    common.print_result("\n".join(map(escape_control_chars, lines)))
     return 0

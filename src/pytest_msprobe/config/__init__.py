@@ -43,7 +43,8 @@ def read_project(path: Path) -> Project:
         raw = path.read_bytes()
     except OSError:
         return Project()
-    # TOML is Unicode by its specification, so `files.decode` has nothing to guess, and is slow to import.
+    # TOML is Unicode by its specification, so `files.decode_text` has nothing to guess, and is slow to
+    # import.
     text = raw.decode(json.detect_encoding(raw), errors="replace")
     if "probe" not in text.lower():  # mistakes in a file that does not mention us are not ours to report
         return Project()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pytest_msprobe.config import Project
-from pytest_msprobe.errors import MsprobeError, require_valid, suggest
+from pytest_msprobe.errors import MsprobeError, require_valid, suggest_choice
 
 if TYPE_CHECKING:
     from pytest_msprobe.judge.rules import Rule
@@ -41,24 +41,24 @@ def parse_project(text: str, path: Path) -> Project:
     where = f"{path.name}: [tool.{TABLE}]"
     for key in table:
         if key not in KEYS:
-            raise MsprobeError(f"{where} has an unknown key {key!r}. {suggest(key, KEYS)}")
+            raise MsprobeError(f"{where} has an unknown key {key!r}. {suggest_choice(key, KEYS)}")
     devices = table.get("devices", list(Project().devices))
     project = Project(
-        seed=_seed(table, where),
-        shrink_seconds=_seconds(table, "shrink_seconds", where, least=0),
+        seed=_read_seed(table, where),
+        shrink_seconds=_read_seconds(table, "shrink_seconds", where, least=0),
         devices=device_names(devices, f"{where}: devices", '["cpu", "npu"]'),
-        rules=_rules(table.get("tolerance"), f"{path.name} [[tool.{TABLE}.tolerance]]"),
+        rules=_read_rules(table.get("tolerance"), f"{path.name} [[tool.{TABLE}.tolerance]]"),
         tensor_store=_folder_or_url(table, "tensor_store", where, path.parent),
         tensor_cache=_folder_or_url(table, "tensor_cache", where, path.parent),
         mindspore_dump=_mindspore_dump(table, where),
-        rank_timeout=_seconds(table, "rank_timeout", where, least=1),
+        rank_timeout=_read_seconds(table, "rank_timeout", where, least=1),
     )
     if "://" in project.tensor_cache:
         raise MsprobeError(f"{where}: tensor_cache takes a folder on this machine, not a URL.")
     return project
 
 
-def _seed(table: dict[str, Any], where: str) -> int:
+def _read_seed(table: dict[str, Any], where: str) -> int:
     from msgspec import Meta  # a project that only lists us as a dependency does not wait for this import
 
     seed: int = table.get("seed", 0)
@@ -70,7 +70,7 @@ def _seed(table: dict[str, Any], where: str) -> int:
 def _mindspore_dump(table: dict[str, Any], where: str) -> str:
     dump: str = table.get("mindspore_dump", "")
     if "mindspore_dump" in table and dump not in _DUMPS:
-        raise MsprobeError(f"{where}: mindspore_dump cannot be {dump!r}. {suggest(dump, _DUMPS)}")
+        raise MsprobeError(f"{where}: mindspore_dump cannot be {dump!r}. {suggest_choice(dump, _DUMPS)}")
     return dump
 
 
@@ -86,7 +86,7 @@ def _folder_or_url(table: dict[str, Any], key: str, where: str, root: Path) -> s
     return str(root / Path(given.strip()).expanduser())
 
 
-def _rules(given: object, where: str) -> tuple[Rule, ...]:
+def _read_rules(given: object, where: str) -> tuple[Rule, ...]:
     if given is None:
         return ()
     from pytest_msprobe.judge.rules import parse_rules
@@ -94,7 +94,7 @@ def _rules(given: object, where: str) -> tuple[Rule, ...]:
     return tuple(parse_rules(given, where))
 
 
-def _seconds(table: dict[str, Any], key: str, where: str, least: float) -> float:
+def _read_seconds(table: dict[str, Any], key: str, where: str, least: float) -> float:
     from msgspec import Meta
 
     seconds: float = table.get(key, getattr(Project(), key))

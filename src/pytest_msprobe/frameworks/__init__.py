@@ -24,7 +24,7 @@ _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _CANN_LIBRARIES = ("libhccl", "libascend", "libacl", "libge_", "libgraph")
 
 
-def installed() -> list[Framework]:
+def installed_frameworks() -> list[Framework]:
     """Return the adapter of each installed framework, torch's first.
 
     MindSpore takes seconds to import, so beside torch it counts only once someone has imported it.
@@ -43,12 +43,12 @@ def installed() -> list[Framework]:
     return found
 
 
-def require(*candidates: object) -> Framework:
+def require_framework_for(*candidates: object) -> Framework:
     """Return the adapter for the first model, tensor or function that belongs to a framework.
 
     If none does and both frameworks are loaded, the adapter watches both. Raises if none is installed.
     """
-    if not (found := installed()):
+    if not (found := installed_frameworks()):
         raise MsprobeError(
             "No framework is installed. Install torch 2.6 or later or MindSpore 2.10, as this package's "
             "torch and mindspore extras do."
@@ -61,7 +61,7 @@ def require(*candidates: object) -> Framework:
     return BothFrameworks(*found)
 
 
-def named(name: str, why: str) -> Framework:
+def require_framework_named(name: str, why: str) -> Framework:
     """Return the adapter of this name, or raise if its framework is not installed.
 
     ``why`` ends that error: it says what the framework is needed for, and the way out.
@@ -72,18 +72,18 @@ def named(name: str, why: str) -> Framework:
         from pytest_msprobe.frameworks.mindspore import MindSpore
 
         return MindSpore()
-    return installed()[0]
+    return installed_frameworks()[0]
 
 
 @contextmanager
-def seeded() -> Iterator[Callable[[int], None]]:
+def framework_seeder() -> Iterator[Callable[[int], None]]:
     """Yield a function that seeds every framework, even a MindSpore that is imported afterwards."""
     with ExitStack() as stack:
-        seeders = [stack.enter_context(framework.seeded()) for framework in installed()]
+        seeders = [stack.enter_context(framework.seeded()) for framework in installed_frameworks()]
         latest: list[int] = []  # the latest seed, once there is one
 
         def seed_mindspore() -> None:
-            seeders.append(stack.enter_context(installed()[-1].seeded()))
+            seeders.append(stack.enter_context(installed_frameworks()[-1].seeded()))
             for number in latest:
                 seeders[-1](number)
 
@@ -98,7 +98,7 @@ def seeded() -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
-def generators() -> Iterator[Callable[[int], None]]:
+def seeder_of_all_generators() -> Iterator[Callable[[int], None]]:
     """Yield a function that seeds Python, NumPy and the frameworks. Their states are restored afterwards."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
@@ -106,7 +106,7 @@ def generators() -> Iterator[Callable[[int], None]]:
         seeders: list[Callable[[int], object]] = [
             random.seed,
             np.random.seed,
-            stack.enter_context(seeded()),
+            stack.enter_context(framework_seeder()),
         ]
 
         def seed(number: int) -> None:

@@ -16,7 +16,8 @@ from pytest_msprobe.frameworks.protocol import Framework, Recorder, RecorderCont
 from pytest_msprobe.trace.builder import Builder
 from pytest_msprobe.trace.records import Op
 
-# The packages of the frameworks, in the order in which ``frameworks.installed`` lists their adapters.
+# The packages of the frameworks, in the order in which ``frameworks.installed_frameworks`` lists their
+# adapters.
 FRAMEWORK_PACKAGES = ("torch", "mindspore")
 
 

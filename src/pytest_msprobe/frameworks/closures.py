@@ -17,7 +17,7 @@ def with_copies(model: Any, moved: Callable[[Any], Any]) -> Any:
     if isinstance(model, MethodType):
         return MethodType(model.__func__, moved(model.__self__))
     if isinstance(model, partial):
-        args, kwargs = nests.rebuild((model.args, model.keywords), "", lambda _, value: moved(value))
+        args, kwargs = nests.map_leaves((model.args, model.keywords), "", lambda _, value: moved(value))
         return partial(with_copies(model.func, moved), *args, **kwargs)
     if not isinstance(model, FunctionType):
         return moved(model)

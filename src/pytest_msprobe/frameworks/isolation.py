@@ -111,7 +111,7 @@ class Worker:
                 ours.close()
                 gc.freeze()  # the test's garbage may hold files, which only the test may flush or delete
                 after_fork()
-                _serve(theirs, self._function)
+                _serve_calls(theirs, self._function)
             finally:
                 os._exit(1)
         theirs.close()
@@ -119,7 +119,7 @@ class Worker:
 
     def _spawn(self) -> Connection:
         """Start the worker as a new interpreter, send it the function, and return our end of the pipe."""
-        function = _pickled(self._function)
+        function = _pickle_to_bytes(self._function)
         ours, theirs = Pipe()
         with theirs:
             self._interpreter = subprocess.Popen(
@@ -233,7 +233,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _pickled(value: object) -> bytes:
+def _pickle_to_bytes(value: object) -> bytes:
     file = io.BytesIO()
     _Pickler(file).dump(value)
     return file.getvalue()
@@ -244,10 +244,10 @@ def main(descriptor: int) -> NoReturn:
     connection = Connection(descriptor)
     # It is loaded in the first call, so that a failed import is an answer and not a crash.
     load = cache(partial(pickle.loads, connection.recv_bytes()))
-    _serve(connection, lambda *args: load()(*args))
+    _serve_calls(connection, lambda *args: load()(*args))
 
 
-def _serve(connection: Connection, function: Callable[..., Any]) -> NoReturn:
+def _serve_calls(connection: Connection, function: Callable[..., Any]) -> NoReturn:
     """Answer calls until the parent goes away."""
     import resource  # Windows has none
 
@@ -258,13 +258,13 @@ def _serve(connection: Connection, function: Callable[..., Any]) -> NoReturn:
         while True:
             seconds, args = connection.recv()
             signal.alarm(math.ceil(seconds) + 10)  # a hung kernel must not outlive a parent that is killed
-            answer = _answer(function, args)
+            answer = _call_and_pickle_outcome(function, args)
             signal.alarm(0)
             connection.send_bytes(answer)
     os._exit(0)
 
 
-def _answer(function: Callable[..., Any], args: tuple[object, ...]) -> bytes:
+def _call_and_pickle_outcome(function: Callable[..., Any], args: tuple[object, ...]) -> bytes:
     """Call the function, and return its result and its exception as a pickled pair."""
     try:
         return pickle.dumps((function(*args), None))

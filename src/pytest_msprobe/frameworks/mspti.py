@@ -17,14 +17,14 @@ from pytest_msprobe.trace.stopwatch import Activity, Stopwatch
 _MONITORS = {"KernelMonitor": "kernel", "CommunicationMonitor": "collective"}
 
 
-def monitoring(stopwatch: Stopwatch, wait: Callable[[], object]) -> AbstractContextManager[None]:
+def time_npu_activity(stopwatch: Stopwatch, wait: Callable[[], object]) -> AbstractContextManager[None]:
     """Time the npu's kernels and collectives during a block. ``wait`` waits for the device."""
     stopwatch.wait = wait
-    return stopwatch.profiling("msPTI", _monitors(stopwatch), "npu")
+    return stopwatch.profiling("msPTI", _run_available_monitors(stopwatch), "npu")
 
 
 @contextmanager
-def _monitors(stopwatch: Stopwatch) -> Iterator[None]:
+def _run_available_monitors(stopwatch: Stopwatch) -> Iterator[None]:
     """Run each monitor that this release of msPTI has."""
     try:
         mspti = importlib.import_module("mspti")
@@ -34,15 +34,15 @@ def _monitors(stopwatch: Stopwatch) -> Iterator[None]:
     with ExitStack() as stack:
         for name, kind in _MONITORS.items():
             if hasattr(mspti, name):
-                stack.enter_context(_monitor(stopwatch, getattr(mspti, name)(), kind))
+                stack.enter_context(_run_monitor(stopwatch, getattr(mspti, name)(), kind))
         yield
 
 
 @contextmanager
-def _monitor(stopwatch: Stopwatch, monitor: Any, kind: str) -> Iterator[None]:
+def _run_monitor(stopwatch: Stopwatch, monitor: Any, kind: str) -> Iterator[None]:
     """Run one monitor, and add its records to the stopwatch."""
 
-    def take(record: Any) -> None:
+    def add_activity(record: Any) -> None:
         stream = f"npu:{record.device_id} stream {record.stream_id}"
         middle = (record.start + record.end) // 2
         if 0 < record.start <= record.end:
@@ -51,7 +51,7 @@ def _monitor(stopwatch: Stopwatch, monitor: Any, kind: str) -> Iterator[None]:
             )
             stopwatch.activities.append(activity)
 
-    started = monitor.start(take)
+    started = monitor.start(add_activity)
     try:
         yield
     finally:

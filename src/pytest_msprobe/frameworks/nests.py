@@ -29,13 +29,13 @@ def by_name(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return named
 
 
-def split(arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def split_args_and_kwargs(arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Undo ``by_name``: return the positional arguments and the keyword arguments."""
     args = [value for key, value in arguments.items() if key.isdigit()]
     return args, {key: value for key, value in arguments.items() if not key.isdigit()}
 
 
-def deeper(depth: int) -> int:
+def next_depth_or_raise(depth: int) -> int:
     """Return the next depth, or raise if a nest is too deep."""
     if depth >= bounds.NESTING:
         raise MsprobeError(
@@ -53,10 +53,10 @@ def leaves(value: Any, slot: str, objects: int = 0, depth: int = 0) -> Iterator[
     prefix = f"{slot}." if slot else ""
     if isinstance(value, list | tuple):
         for position, item in enumerate(value):
-            yield from leaves(item, f"{prefix}{position}", objects, deeper(depth))
+            yield from leaves(item, f"{prefix}{position}", objects, next_depth_or_raise(depth))
     elif isinstance(value, dict):
         for position, (key, item) in enumerate(value.items()):
-            yield from leaves(item, f"{prefix}{key_of(key, position)}", objects, deeper(depth))
+            yield from leaves(item, f"{prefix}{key_of(key, position)}", objects, next_depth_or_raise(depth))
     elif objects and hasattr(value, "__dict__") and not _is_code_layer_or_tensor(value):
         yield from leaves(vars(value), slot, objects - 1, depth)
     else:
@@ -73,24 +73,25 @@ def key_of(key: object, position: int) -> object:
     return key if isinstance(key, str | int) else position
 
 
-def rebuild(value: Any, slot: str, change: Callable[[str, Any], Any], depth: int = 0) -> Any:
+def map_leaves(value: Any, slot: str, change: Callable[[str, Any], Any], depth: int = 0) -> Any:
     """Return the same nest of lists, tuples and dicts, with ``change`` applied to each slot and leaf."""
     prefix = f"{slot}." if slot else ""
     if isinstance(value, dict):
         return {
-            key: rebuild(item, f"{prefix}{key_of(key, n)}", change, deeper(depth))
+            key: map_leaves(item, f"{prefix}{key_of(key, n)}", change, next_depth_or_raise(depth))
             for n, (key, item) in enumerate(value.items())
         }
     if not isinstance(value, list | tuple):
         return change(slot, value)
     items = [
-        rebuild(item, f"{prefix}{position}", change, deeper(depth)) for position, item in enumerate(value)
+        map_leaves(item, f"{prefix}{position}", change, next_depth_or_raise(depth))
+        for position, item in enumerate(value)
     ]
     if isinstance(value, list):
         return items
     return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
 
 
-def hashed(text: str) -> str:
+def hash_private_text(text: str) -> str:
     """Return a short hash to store in place of text that may be private."""
     return f"<#{xxhash.xxh3_64_hexdigest(text.encode(errors='replace'))[:8]}>"

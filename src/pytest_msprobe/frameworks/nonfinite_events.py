@@ -49,4 +49,4 @@ def has_saturated(op: Op) -> bool:
     """Whether the op's device clamps in place of giving infinity, and has done so."""
     # Importing the module would import torch, which a MindSpore run may not have.
     npu = sys.modules.get("pytest_msprobe.frameworks.torch.npu")
-    return op.device == "npu" and npu is not None and bool(npu.overflowed())
+    return op.device == "npu" and npu is not None and bool(npu.is_overflow_flag_set())

@@ -42,8 +42,8 @@ class _Patches:
     """The list of the patches that are on in this process.
 
     Patches nest without it, since each remembers what it has replaced. It is there for ``lifted`` and
-    ``unpatched``. A compiler sees the classes of the whole process, so it must be shielded from the patches
-    of every running check and monitor, in any thread, and none of those knows of the others.
+    ``original_function``. A compiler sees the classes of the whole process, so it must be shielded from the
+    patches of every running check and monitor, in any thread, and none of those knows of the others.
     """
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ def patched(owner: Any, name: str, replacement: Any, *, liftable: bool = True) -
 
 
 @contextmanager
-def lifted() -> Iterator[None]:
+def suspend_patches() -> Iterator[None]:
     """Take the patches off for a while, so that a compiler neither traces them nor guards against them."""
     with _PATCHES.lock:
         if not _PATCHES.lift_depth:
@@ -92,14 +92,14 @@ def lifted() -> Iterator[None]:
                     patch.apply()
 
 
-def unpatched(function: Any) -> Any:
+def original_function(function: Any) -> Any:
     """Return the original of a function or method that is one of our patches; any other as it is."""
     if isinstance(function, MethodType):
-        inner = unpatched(function.__func__)
+        inner = original_function(function.__func__)
         return function if inner is function.__func__ else MethodType(inner, function.__self__)
     for patch in list(_PATCHES.liftable):
         if patch.replacement is function and patch.original is not _ABSENT:
-            return unpatched(patch.original)
+            return original_function(patch.original)
     return function
 
 

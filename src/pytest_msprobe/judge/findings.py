@@ -206,7 +206,7 @@ def _apply_standard(
     assert arrays is not None
     ours, reference = (np.asarray(array, np.float64) for array in arrays)
     sound = reference if baseline is None else np.asarray(baseline, np.float64)
-    figures = standards.figures(rule.limits["standard"], ours, reference, sound, form.dtype)
+    figures = standards.compute_standard_figures(rule.limits["standard"], ours, reference, sound, form.dtype)
     source = rule.describe()
     return [
         Ruling(

@@ -88,7 +88,7 @@ def suspect_threshold(inherited: float, dtype: str) -> float:
     return GAIN * max(inherited, _LEAST_INHERITED_EPSILONS * _arithmetic_eps(dtype))
 
 
-def rounding(eps: float, terms: float = 1) -> float:
+def rounding_error_limit(eps: float, terms: float = 1) -> float:
     """Return how far apart two correct kernels can be on the same inputs, with sums of ``terms`` numbers."""
     return _RESULT_EPSILONS * eps + min(eps, EPS32) * (_ARITHMETIC_EPSILONS + math.sqrt(terms))
 
@@ -101,7 +101,7 @@ def partial_sums(terms: float) -> float:
 def without_rerun(inherited: float, eps: float, terms: float = 1) -> float:
     """Return the limit of an op that cannot be rerun, and whose inputs are ``inherited`` off."""
     roundings = _FUSED_ROUNDINGS_IN_HALF if eps > EPS32 else _FUSED_ROUNDINGS
-    return GAIN_WITHOUT_RERUN * inherited + rounding(eps, terms) * roundings
+    return GAIN_WITHOUT_RERUN * inherited + rounding_error_limit(eps, terms) * roundings
 
 
 def original_dtype(actual: Value, golden: Value) -> str:
@@ -119,7 +119,7 @@ def for_inputs(dtype: str) -> float:
     return max(eps_of(dtype), _EXTERNAL_EPSILONS * _arithmetic_eps(dtype))
 
 
-def ceiling(eps: float) -> float:
+def output_drift_ceiling(eps: float) -> float:
     """Return the most that a model's output may drift. ``eps`` is that of the coarsest dtype behind it."""
     if eps <= 0:
         return 0.0
@@ -138,7 +138,7 @@ def eps_behind(op: Op, trace: Trace) -> float:
     return max([eps_of(op.precision), *(eps_of(value.dtype) for value in values)])
 
 
-def terms(inputs: Iterable[Value | Array], output: Value | Array) -> float:
+def estimate_sum_length(inputs: Iterable[Value | Array], output: Value | Array) -> float:
     """Guess the length of the sum behind each output element, from the sizes of the two largest inputs."""
     second, first = sorted([1, 1, *(value.size for value in inputs)])[-2:]
     size = max(output.size, 1)

@@ -63,7 +63,7 @@ class Difference(Struct, frozen=True, gc=False):
 IDENTICAL = Difference(identical=True)
 
 
-def measure(
+def measure_difference(
     actual: Value, golden: Value, ours: Array | None = None, theirs: Array | None = None
 ) -> Difference | None:
     """Measure two values by their summaries, and also by their elements if both arrays are given.

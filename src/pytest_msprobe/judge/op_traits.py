@@ -84,7 +84,7 @@ class Trait(Flag):
 _NameTest = Callable[[str], object]
 
 
-def _contains(pattern: str) -> _NameTest:
+def _name_matcher(pattern: str) -> _NameTest:
     """Match the pattern anywhere in a name."""
     return re.compile(pattern).search
 
@@ -127,7 +127,7 @@ _PATTERNS: dict[Trait, _NameTest] = {
     ),
     # It makes or moves numbers, and each release of msprobe dumps another choice of such ops. Unlike
     # MOVES_ELEMENTS, this has factories such as zeros, and lacks gather, flip, pad, where and sort.
-    Trait.OPTIONAL_IN_DUMPS: _contains(
+    Trait.OPTIONAL_IN_DUMPS: _name_matcher(
         r"view|shape|flatten|squeeze|transpose"
         r"|^(t|T|mT|to|float|half|bfloat16|double|long|int|bool_?|type_as|cast)$"
         r"|permute|expand|contiguous|clone|detach|numpy|_like$|^new_|empty|^(zeros|ones|full|arange|stride)$"
@@ -145,16 +145,16 @@ _PATTERNS: dict[Trait, _NameTest] = {
     # It is a cast whose result may be an integer.
     Trait.MAY_CAST_TO_INTEGER: _whole_name("to|to_copy|_to_copy|type|type_as|cast|long|int"),
     # It is named for the float type that it casts to, so it ignores the precision that a rerun asks for.
-    Trait.CASTS_TO_NAMED_FLOAT: _contains("(half|float|float16)$"),
+    Trait.CASTS_TO_NAMED_FLOAT: _name_matcher("(half|float|float16)$"),
     # It is MindSpore's cast, which takes the dtype as an argument.
     Trait.MINDSPORE_CAST: _whole_name("cast"),
     # ---- Ops that write into an argument
     # It works in place, by torch's convention of a trailing underscore.
-    Trait.IN_PLACE: _contains("_$"),
+    Trait.IN_PLACE: _name_matcher("_$"),
     # It replaces every element of its argument, so what it writes is no update of the old values.
     Trait.OVERWRITES: _whole_name("_*(copy|fill|zero)_*"),
     # It sets its argument to zero, as zero_grad() does. OVERWRITES lacks _foreach_zero_.
-    Trait.ZEROES: _contains("zero"),
+    Trait.ZEROES: _name_matcher("zero"),
     # It writes some elements of its first argument. The others may never have been set.
     Trait.FILLS_IN: _whole_name("(index_(copy|put|fill)|(masked_)?scatter|put)_"),
     # ---- Random numbers
@@ -188,31 +188,31 @@ _PATTERNS: dict[Trait, _NameTest] = {
         r"|relu6?|leaky_relu|threshold|hardshrink|maximum|minimum|abs)(_|_backward)?"
     ),
     # It counts elements into bins.
-    Trait.HISTOGRAM: _contains("^hist"),
+    Trait.HISTOGRAM: _name_matcher("^hist"),
     # ---- Ops that pick elements by their rank. The first three answer three different questions.
     # Among equal elements it may pick any, so it has several right answers.
-    Trait.FREE_AMONG_TIES: _contains(
+    Trait.FREE_AMONG_TIES: _name_matcher(
         "^(arg|cum|nan)?(max|min|median)$|sort|topk|top_k|kthvalue|^mode$|max_pool|quantile"
     ),
     # A near tie in it can send the rest of the forward pass another way. Unlike FREE_AMONG_TIES, this has
     # rounding and sampling, and lacks max, min, median and pooling.
-    Trait.DISCRETE_CHOICE: _contains("topk|top_k|sort|^arg|round|floor|ceil|nomial"),
+    Trait.DISCRETE_CHOICE: _name_matcher("topk|top_k|sort|^arg|round|floor|ceil|nomial"),
     # In a dump, its integer result is a choice by rank. Unlike the other two, this has the gating of experts,
     # and lacks the spelling top_k.
-    Trait.RANKS_OR_GATES: _contains("^(topk|(arg)?(sort|max|min))$|gating"),
+    Trait.RANKS_OR_GATES: _name_matcher("^(topk|(arg)?(sort|max|min))$|gating"),
     # Its indices never name an element twice.
-    Trait.DISTINCT_INDICES: _contains("sort|topk"),
+    Trait.DISTINCT_INDICES: _name_matcher("sort|topk"),
     # It gives the k largest elements, in any order if it is told not to sort them.
-    Trait.TOP_K: _contains("topk"),
+    Trait.TOP_K: _name_matcher("topk"),
     # It reduces a tensor to one of its elements, which may rightly be infinite.
-    Trait.PICKS_EXTREME: _contains("min|max|median"),
+    Trait.PICKS_EXTREME: _name_matcher("min|max|median"),
     # It is the case of PICKS_EXTREME that picks a mask of minus infinity whenever there is one.
-    Trait.PICKS_MINIMUM: _contains("min"),
+    Trait.PICKS_MINIMUM: _name_matcher("min"),
     # ---- Matrix decompositions
     # Each vector that it gives is as right as its negative.
-    Trait.FREE_SIGN: _contains("svd|(^|_)eig|(^|_)qr|lowrank|lobpcg"),
+    Trait.FREE_SIGN: _name_matcher("svd|(^|_)eig|(^|_)qr|lowrank|lobpcg"),
     # It gives eigenvalues, and complex ones come in any order.
-    Trait.EIGENVALUES: _contains("eig"),
+    Trait.EIGENVALUES: _name_matcher("eig"),
     # ---- Elementwise ops. The first takes one input, and the second may broadcast two.
     # Each element of its result is a continuous, tame function of one element of its input.
     Trait.UNARY_ELEMENTWISE: _whole_name(
@@ -232,7 +232,7 @@ _PATTERNS: dict[Trait, _NameTest] = {
     # It sums many elements into each result, so one infinity spoils them all.
     Trait.SUMS: _whole_name("(reduce_)?(sum|mean)|cumsum|matmul|b?mm|linear|einsum"),
     # It sums along an axis in a way that the shapes of its input and result do not show.
-    Trait.HIDDEN_SUM: _contains("softmax|cross_entropy|cumsum"),
+    Trait.HIDDEN_SUM: _name_matcher("softmax|cross_entropy|cumsum"),
     # ---- Ops that magnify an error
     # An absolute error in its input becomes a relative error in its result.
     Trait.STEEP: _contains_in_any_case("^(exp|sin|cos|tan)_?$|softmax|attention|entropy|logsumexp"),
@@ -241,46 +241,48 @@ _PATTERNS: dict[Trait, _NameTest] = {
     # It divides its first argument by its second, and does nothing else.
     Trait.PLAIN_DIVISION: _whole_name("(true_|real_)?div(ide)?_?"),
     # It is taken to divide by its last argument. Unlike PLAIN_DIVISION, this has addcdiv and floor_divide.
-    Trait.ANY_DIVISION: _contains("div"),
+    Trait.ANY_DIVISION: _name_matcher("div"),
     # ---- Logarithms and probabilities
     # It is a plain logarithm, which turns zero into minus infinity.
     Trait.LOGARITHM: _whole_name("log|log_|log2|log10"),
     # It is the plain exponential.
     Trait.EXPONENTIAL: _whole_name("exp_?"),
     # It is a softmax or its logarithm.
-    Trait.SOFTMAX: _contains("softmax"),
+    Trait.SOFTMAX: _name_matcher("softmax"),
     # Near zero, its result is a difference of probabilities or of their logarithms.
-    Trait.LOG_PROBABILITY: _contains("cross_entropy|kl_div|log_softmax|logsumexp"),
+    Trait.LOG_PROBABILITY: _name_matcher("cross_entropy|kl_div|log_softmax|logsumexp"),
     # Its result has a natural scale, so a small absolute error is harmless even near zero. Unlike
     # LOG_PROBABILITY, this has every logarithm, exp, softplus and cosines.
-    Trait.FIXED_SCALE: _contains("^(special_)?log(?!ical)|entropy|nll_loss|kl_div|softplus|cosine|^exp_?$"),
+    Trait.FIXED_SCALE: _name_matcher(
+        "^(special_)?log(?!ical)|entropy|nll_loss|kl_div|softplus|cosine|^exp_?$"
+    ),
     # ---- NaN and infinity
     # It tests for NaN or infinity, or is meant to be given them.
-    Trait.HANDLES_NONFINITE: _contains("nan|finite|inf|^(eq|ne|equal|not_equal|isclose|fmin|fmax)$"),
+    Trait.HANDLES_NONFINITE: _name_matcher("nan|finite|inf|^(eq|ne|equal|not_equal|isclose|fmin|fmax)$"),
     # It can put a finite number in the place of minus infinity.
     Trait.REPLACES_INFINITY: _whole_name(
         "(where|select|masked_fill|nan_to_num|clamp|clip|max)(_min|_scalar|_tensor|imum)?_?"
     ),
     # It can rightly turn minus infinity into plus infinity.
-    Trait.MAY_FLIP_SIGN: _contains("neg|abs|mul|sub|div|pow|square"),
+    Trait.MAY_FLIP_SIGN: _name_matcher("neg|abs|mul|sub|div|pow|square"),
     # ---- Layers
     # It is any kind of norm.
-    Trait.NORM: _contains("norm"),
+    Trait.NORM: _name_matcher("norm"),
     # It is a layer norm, which leaves only rounding if its last axis has one element.
-    Trait.LAYER_NORM: _contains("layer_norm"),
+    Trait.LAYER_NORM: _name_matcher("layer_norm"),
     # It is a norm that writes a running mean and variance.
-    Trait.RUNNING_STATISTICS: _contains("(batch|instance)_norm"),
+    Trait.RUNNING_STATISTICS: _name_matcher("(batch|instance)_norm"),
     # It is a norm whose stock kernel keeps the mean in the half type.
-    Trait.ROUNDS_MEAN: _contains("(batch|group|instance)_norm"),
+    Trait.ROUNDS_MEAN: _name_matcher("(batch|group|instance)_norm"),
     # It is fused attention, whose float32 outputs can come from half arithmetic.
-    Trait.ATTENTION: _contains("attention"),
+    Trait.ATTENTION: _name_matcher("attention"),
     # It is the linear layer, whose autograd nodes depend on its input's rank and see the weight transposed.
     Trait.LINEAR: _whole_name("linear"),
     # ---- How the frameworks run an op
     # It is a private op of the framework, which need not give every output that the baseline gives.
-    Trait.PRIVATE: _contains("^_"),
+    Trait.PRIVATE: _name_matcher("^_"),
     # It works on lists of tensors, position by position.
-    Trait.LIST_OP: _contains("^_(foreach|fused)_"),
+    Trait.LIST_OP: _name_matcher("^_(foreach|fused)_"),
     # It has one autograd node. msprobe dumps only a call's last node, which here is its whole backward pass.
     Trait.ONE_AUTOGRAD_NODE: _whole_name(
         r".?.?elu|silu|mish|tanh|sigmoid|softmax|softplus|log_softmax|(layer|group|batch)_norm|conv2d"

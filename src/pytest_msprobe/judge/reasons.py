@@ -116,6 +116,6 @@ class Reason:
         self.data = data
 
 
-def quoted(sentence: str) -> Reason:
+def reason_from_sentence(sentence: str) -> Reason:
     """Wrap a sentence that was worded elsewhere, so that it can stand among reasons."""
     return Reason(Why.QUOTED, text=sentence)

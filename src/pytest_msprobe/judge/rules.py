@@ -19,7 +19,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pytest_msprobe.errors import MsprobeError, require_valid, suggest
+from pytest_msprobe.errors import MsprobeError, require_valid, suggest_choice
 from pytest_msprobe.trace import dtypes
 from pytest_msprobe.trace.options import PHASES
 from pytest_msprobe.trace.patterns import Pattern, matches, matches_module, pattern_text
@@ -59,11 +59,11 @@ class Rule:
 
     def selects(self, facts: Mapping[str, str]) -> bool:
         """Whether every selector matches. ``facts`` has a tensor's value for each of ``SELECTORS``."""
-        return all(_selects(key, pattern, facts[key]) for key, pattern in self.selectors.items())
+        return all(_selector_matches(key, pattern, facts[key]) for key, pattern in self.selectors.items())
 
     def describe(self) -> str:
         """Quote the rule and its source, for a report."""
-        parts = [f"{key} = {quote(pattern_text(value))}" for key, value in self.selectors.items()]
+        parts = [f"{key} = {to_string_literal(pattern_text(value))}" for key, value in self.selectors.items()]
         parts += [f"{key} = {_spell_limit(value)}" for key, value in self.limits.items()]
         return f"{self.source} ({', '.join(parts)})"
 
@@ -91,21 +91,21 @@ def _spell_limit(value: Any) -> str:
     """Write the value of a limit as TOML."""
     if value is True:
         return "true"
-    return quote(value) if isinstance(value, str) else f"{value:g}"
+    return to_string_literal(value) if isinstance(value, str) else f"{value:g}"
 
 
-def quote(text: str) -> str:
+def to_string_literal(text: str) -> str:
     """Return a string literal that TOML and Python both read back as ``text``."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def as_toml(selectors: Mapping[str, str], limit: str) -> list[str]:
     """Return the lines of a rule that selects exactly these names. An empty name is left out."""
-    lines = (f"{key} = {quote(glob.escape(name))}" for key, name in selectors.items() if name)
+    lines = (f"{key} = {to_string_literal(glob.escape(name))}" for key, name in selectors.items() if name)
     return ["[[tool.pytest-msprobe.tolerance]]", *lines, limit]
 
 
-def _selects(key: str, pattern: Pattern, fact: str) -> bool:
+def _selector_matches(key: str, pattern: Pattern, fact: str) -> bool:
     """Whether one selector matches. A test matches with or without its path and its parameters."""
     if key == "module":
         return matches_module(pattern, fact)
@@ -145,7 +145,7 @@ def _parse_rule(table: Mapping[Any, Any], source: str) -> Rule:
         elif key in NUMBERS:
             limits[key] = _parse_number(key, value, source)
         else:
-            raise MsprobeError(f"{source}: unknown key {key!r}. {suggest(key, SELECTORS + LIMITS)}")
+            raise MsprobeError(f"{source}: unknown key {key!r}. {suggest_choice(key, SELECTORS + LIMITS)}")
     if not limits and not table.keys() & set(SWITCHES):
         raise MsprobeError(f"{source}: the rule sets no limit. Add one of {', '.join(LIMITS)}.")
     if len(limits) > 1 and limits.keys() & {*SWITCHES, "standard"}:
@@ -156,7 +156,7 @@ def _parse_rule(table: Mapping[Any, Any], source: str) -> Rule:
 def _parse_standard(value: object, source: str) -> str:
     name = value.strip().lower() if isinstance(value, str) else ""
     if name not in STANDARDS:
-        raise MsprobeError(f"{source}: unknown standard {value!r}. {suggest(value, STANDARDS)}")
+        raise MsprobeError(f"{source}: unknown standard {value!r}. {suggest_choice(value, STANDARDS)}")
     return name
 
 
@@ -186,7 +186,7 @@ def _parse_selector(key: str, value: object, source: str) -> Pattern:
         value = value.strip().lower().partition(":")[0]
     known = {"phase": PHASES, "dtype": dtypes.NAMES}.get(key)
     if known and not any(matches(value, name) for name in known):
-        raise MsprobeError(f"{source}: unknown {key} {value!r}. {suggest(value, known)}")
+        raise MsprobeError(f"{source}: unknown {key} {value!r}. {suggest_choice(value, known)}")
     return value
 
 

@@ -50,7 +50,9 @@ _BALANCE = "error balance"
 _CHANCE_IMBALANCE = 1.5
 
 
-def figures(standard: str, ours: Array, exact: Array, baseline: Array, dtype: str) -> Iterator[Figure]:
+def compute_standard_figures(
+    standard: str, ours: Array, exact: Array, baseline: Array, dtype: str
+) -> Iterator[Figure]:
     """Yield the figures of a standard. ``baseline`` is a correct kernel's answer in our dtype."""
     finite = np.isfinite(exact)
     ours = ours[finite]
@@ -62,20 +64,20 @@ def figures(standard: str, ours: Array, exact: Array, baseline: Array, dtype: st
     baseline = np.where(np.isfinite(baseline), baseline, exact)
     thresholds = _THRESHOLDS.get(dtype, _THRESHOLDS["float32"])
     if standard == "absolute":
-        yield from _absolute(ours, exact, thresholds)
+        yield from _tolerance_figures(ours, exact, thresholds)
     elif standard == "thousandths":
-        yield _thousandths(ours, exact, dtype)
+        yield _share_off_by_thousandth(ours, exact, dtype)
     elif standard == "ulp":
-        yield _ulp(ours, exact, baseline, dtype)
+        yield _ulp_error_figures(ours, exact, baseline, dtype)
     else:
-        yield from _benchmark(ours, exact, baseline, thresholds)
+        yield from _baseline_ratio_figures(ours, exact, baseline, thresholds)
 
 
 def _none_allowed(metric: str, wrong: Array) -> Figure:
     return Figure(metric, float(wrong.sum() / max(wrong.size, 1)), 0.0, not wrong.any())
 
 
-def _absolute(ours: Array, exact: Array, thresholds: _Thresholds) -> Iterator[Figure]:
+def _tolerance_figures(ours: Array, exact: Array, thresholds: _Thresholds) -> Iterator[Figure]:
     """Every element must be within a relative tolerance, or within an absolute one if it is small."""
     errors = np.abs(ours - exact)
     sizes = np.abs(exact)
@@ -84,13 +86,13 @@ def _absolute(ours: Array, exact: Array, thresholds: _Thresholds) -> Iterator[Fi
     yield _none_allowed("share of small values beyond atol", small & (errors > thresholds.atol))
 
 
-def _thousandths(ours: Array, exact: Array, dtype: str) -> Figure:
+def _share_off_by_thousandth(ours: Array, exact: Array, dtype: str) -> Figure:
     """Fewer than a thousandth of the elements may be off by a thousandth."""
     share = float(np.mean(np.abs(ours - exact) >= 1e-3 * np.maximum(np.abs(exact), FLOATS[dtype].tiny)))
     return Figure("share of elements off by a thousandth", share, 1e-3, share < 1e-3)
 
 
-def _ulp(ours: Array, exact: Array, baseline: Array, dtype: str) -> Figure:
+def _ulp_error_figures(ours: Array, exact: Array, baseline: Array, dtype: str) -> Figure:
     """Few elements may be off by many units in the last place, or no more than the baseline's are."""
     eps, tiny = FLOATS[dtype]
     is_half = eps > EPS32
@@ -107,7 +109,9 @@ def _ulp(ours: Array, exact: Array, baseline: Array, dtype: str) -> Figure:
     return Figure(f"share of elements beyond {most_ulps} ULP", share, max(most_share, baseline_share), passed)
 
 
-def _benchmark(ours: Array, exact: Array, baseline: Array, thresholds: _Thresholds) -> Iterator[Figure]:
+def _baseline_ratio_figures(
+    ours: Array, exact: Array, baseline: Array, thresholds: _Thresholds
+) -> Iterator[Figure]:
     """Each of five measures of error may be twice the baseline's, and the largest error ten times."""
     of_baseline = _benchmark_errors(baseline, exact, thresholds)
     for metric, error in _benchmark_errors(ours, exact, thresholds).items():

@@ -96,7 +96,7 @@ class UnverifiedOps:
         if not self._followed:
             return
         read = op.inputs.values() if op.kind == "op" else op.outputs.values()
-        if op.kind != "module" and (keys := self._sources(read)):
+        if op.kind != "module" and (keys := self._unjudged_source_ops(read)):
             if op.kind != "op" or _may_be_result(op):
                 self._reaching |= keys
             else:
@@ -104,20 +104,20 @@ class UnverifiedOps:
                     self._followed.setdefault(value, set()).update(keys)
         if op.kind == "output" or len(self._followed) > _MOST_FOLLOWED:
             assert self.alive is not None
-            self._reaching |= self._sources(self.alive())
+            self._reaching |= self._unjudged_source_ops(self.alive())
             self._followed.clear()
 
     def note_python_read(self, value: int | None) -> None:
         """Count a value as a result, since Python code has read it. None means that it may be any."""
-        self._reaching |= self._sources(self._followed if value is None else [value])
+        self._reaching |= self._unjudged_source_ops(self._followed if value is None else [value])
 
-    def _sources(self, values: Iterable[int]) -> set[Key]:
+    def _unjudged_source_ops(self, values: Iterable[int]) -> set[Key]:
         """Return the unjudged ops that these values come from."""
         return {key for value in values for key in self._followed.get(value, ())}
 
     def found(self) -> list[Unverified]:
         """Return the unjudged ops that reach a result, or still may."""
-        reaching = self._reaching | self._sources(self._followed)
+        reaching = self._reaching | self._unjudged_source_ops(self._followed)
         return [unverified for key, unverified in self._all.items() if key in reaching]
 
 

@@ -14,7 +14,7 @@ from pytest_msprobe.judge.codes import Cause, Status
 from pytest_msprobe.judge.error_map import ErrorMap
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
-from pytest_msprobe.judge.reasons import Reason, Why, quoted
+from pytest_msprobe.judge.reasons import Reason, Why, reason_from_sentence
 from pytest_msprobe.judge.unverified import Unverified
 from pytest_msprobe.trace.records import Op, Value
 
@@ -81,7 +81,7 @@ class Finding:
 
     def reasons_with(self, further: Reason) -> tuple[Reason, ...]:
         """Return its reasons followed by a further one, which never becomes the main reason."""
-        return (*(self.reasons or [quoted(self.detail)]), further)
+        return (*(self.reasons or [reason_from_sentence(self.detail)]), further)
 
 
 class Row(Struct, gc=False):

@@ -65,7 +65,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "msprobe_device" in metafunc.fixturenames:
         from pytest_msprobe.plugin import devices
 
-        devices.parametrize(metafunc, metafunc.config.stash[_SETTINGS])
+        devices.parametrize_by_device(metafunc, metafunc.config.stash[_SETTINGS])
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def msprobe_device(request: pytest.FixtureRequest) -> str:
     __tracebackhide__ = True
     from pytest_msprobe.plugin import devices
 
-    return devices.provide(request, request.config.stash[_SETTINGS])
+    return devices.activate_test_device(request, request.config.stash[_SETTINGS])
 
 
 @pytest.fixture

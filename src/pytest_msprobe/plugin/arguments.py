@@ -42,7 +42,7 @@ def require_torch(check: str, *subjects: object) -> None:
     why = f"{check} is for torch.compile. For MindSpore's jit, use golden() or compare()"
     if next(filter(None, map(owner_of, subjects)), None) == "mindspore":
         raise MsprobeError(f"{why}.")
-    frameworks.named("torch", why)
+    frameworks.require_framework_named("torch", why)
 
 
 def parse_op_options(given: dict[str, Any], others: Iterable[str] = ()) -> Options:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.judge.rules import RuleBook, parse_rules
 from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.facts import ItemFacts
@@ -128,7 +128,7 @@ class Checks:
                 return self._team
             self._team.leave("", wait=False)
             self._team = None
-        for framework in frameworks.installed():
+        for framework in frameworks.installed_frameworks():
             if (network := framework.connect()) is not None:
                 self._team_count += 1
                 test = f"{location.file_stem('', self.facts.test)}/{self._attempt}/{self._team_count}"
@@ -141,7 +141,7 @@ class Checks:
         from pytest_msprobe.frameworks.protocol import CustomOp
 
         if not isinstance(name, str) or not callable(getattr(owner, name, None)):
-            hint = suggest(name, (key for key in dir(owner) if not key.startswith("_")))
+            hint = suggest_choice(name, (key for key in dir(owner) if not key.startswith("_")))
             raise MsprobeError(f"register_op(owner, name) finds no function named {name!r}. {hint}")
         if not any(op.owner is owner and op.name == name for op in self.custom_ops):
             self.custom_ops.append(CustomOp(owner, name))
@@ -156,7 +156,9 @@ class Checks:
             raise MsprobeError(
                 "register_reference(op, reference) takes an op or its name, and then a function."
             )
-        self.references[op if isinstance(op, str) else frameworks.require(op).name_of(op)] = reference
+        self.references[op if isinstance(op, str) else frameworks.require_framework_for(op).name_of(op)] = (
+            reference
+        )
 
     def setup(self, options: Options, tolerance: object, suffix: str, *, across_ranks: bool = False) -> Setup:
         """Return what a new check needs. ``across_ranks`` makes it one check on all ranks of the test."""
@@ -187,7 +189,7 @@ class Checks:
         return Setup(
             options=options,
             rules=rules,
-            context=self._context(topic, stem),
+            context=self._build_check_context(topic, stem),
             custom=self.custom_ops,
             on_report=partial(self._publish_report, rules, stem),
             team=team if across_ranks else None,
@@ -195,7 +197,7 @@ class Checks:
             follow_up=_follow_up_compiled_code,
         )
 
-    def _context(self, topic: str, stem: str) -> Context:
+    def _build_check_context(self, topic: str, stem: str) -> Context:
         """Return the folders and project settings of a check. ``stem`` names its files on this rank."""
         from pytest_msprobe.check.context import Context
 
@@ -240,7 +242,7 @@ class Checks:
     def require_device(self, name: str, framework: Framework | None = None) -> None:
         """Skip or fail the test if the device is absent."""
         __tracebackhide__ = True
-        devices.require(name, self.settings, framework)
+        devices.skip_or_fail_if_absent(name, self.settings, framework)
 
     def keep_open(self, check: Check) -> None:
         """Enter a check, and leave it open until the end of the test."""
@@ -352,7 +354,7 @@ class Checks:
     def _write_timeline(self, stem: str, document: dict[str, Any]) -> None:
         """Write a check's timeline. Of several runs the last one's stays: in a comparison, the target's."""
         if path := self._write_json("timeline", stem, document):
-            self.results["timelines"].append(location.show(path, self.settings.root))
+            self.results["timelines"].append(location.display_path(path, self.settings.root))
 
     def _write_json(self, what: str, stem: str, document: dict[str, Any]) -> Path | None:
         """Write a report or a timeline. Return its file, or None if that failed."""

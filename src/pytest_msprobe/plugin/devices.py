@@ -36,7 +36,7 @@ def _values_of(row: object) -> Sequence[object]:
     return getattr(row, "values", values)
 
 
-def parametrize(metafunc: pytest.Metafunc, settings: PluginSettings) -> None:
+def parametrize_by_device(metafunc: pytest.Metafunc, settings: PluginSettings) -> None:
     """Run the test once for each device, unless a marker or a fixture of the user's chooses them."""
     if next(_marked_devices(metafunc.definition), None) is not None:
         return
@@ -45,7 +45,7 @@ def parametrize(metafunc: pytest.Metafunc, settings: PluginSettings) -> None:
         metafunc.parametrize(FIXTURE, settings.devices, indirect=True)
 
 
-def provide(request: pytest.FixtureRequest, settings: PluginSettings) -> str:
+def activate_test_device(request: pytest.FixtureRequest, settings: PluginSettings) -> str:
     """Return this test's device, and make it the current one until the test is over."""
     __tracebackhide__ = True
     from pytest_msprobe import frameworks
@@ -53,22 +53,22 @@ def provide(request: pytest.FixtureRequest, settings: PluginSettings) -> str:
     name = str(getattr(request, "param", settings.devices[0]))
     request.node.stash[_ABSENT] = True
     try:
-        require(name, settings)
+        skip_or_fail_if_absent(name, settings)
     except MsprobeError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     request.node.stash[_ABSENT] = False
     cleanup = ExitStack()
     request.addfinalizer(cleanup.close)
-    cleanup.enter_context(frameworks.require().on(name))
+    cleanup.enter_context(frameworks.require_framework_for().on(name))
     return name
 
 
-def require(name: str, settings: PluginSettings, framework: Framework | None = None) -> None:
+def skip_or_fail_if_absent(name: str, settings: PluginSettings, framework: Framework | None = None) -> None:
     """Skip the test if the device is absent. Fail if it was asked for on the command line, or misspelt."""
     __tracebackhide__ = True
     from pytest_msprobe import frameworks
 
-    framework = framework or frameworks.require()
+    framework = framework or frameworks.require_framework_for()
     if (reason := framework.unavailable(name)) is None:
         return
     if name in settings.named_devices or name.partition(":")[0] in settings.named_devices:
@@ -106,7 +106,9 @@ def recording_device(device: str | None, among: tuple[str, ...], *, same_kind: b
     sharing = list(among)
     if same_kind:
         sharing = [name for name in among if name.partition(":")[0] == device.partition(":")[0]]
-    return next(name for name in sharing if name == device or not frameworks.require().unavailable(name))
+    return next(
+        name for name in sharing if name == device or not frameworks.require_framework_for().unavailable(name)
+    )
 
 
 class ItemNames(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.plugin.arguments import (
     HideOurFrames,
     parse_kwargs,
@@ -34,7 +34,7 @@ Function = Callable[..., Any]
 _MOST_RANKS = 64
 
 
-def _positional(args: object) -> Sequence[Any]:
+def _as_positional_args(args: object) -> Sequence[Any]:
     """Return a model's positional arguments. A single one need not be in a tuple."""
     return args if isinstance(args, tuple | list) else (args,)
 
@@ -114,7 +114,7 @@ class Msprobe:
         given = Path(dump).expanduser()
         places = [folder / given for folder in (self._checks.facts.path.parent, self._checks.settings.root)]
         path = next((place for place in places if place.exists()), places[0])
-        return dump_golden.judge(model, setup, path.resolve(), renaming)
+        return dump_golden.make_dump_check(model, setup, path.resolve(), renaming)
 
     def wrap(self, model: Model, **options: Any) -> Model:
         """Start the same check as ``golden``, from now to the end of the test. Returns the model itself."""
@@ -137,8 +137,8 @@ class Msprobe:
 
         with HideOurFrames():
             options = parse_op_options(capture, ("baseline",))
-            setup = self._setup("shadow", name, options, tolerance, across_ranks=True)
-            return self._checks.track(shadow(model, setup, self._baseline(baseline)))
+            setup = self._set_up_next_check("shadow", name, options, tolerance, across_ranks=True)
+            return self._checks.track(shadow(model, setup, self._build_baseline(baseline)))
 
     def finite(
         self, model: object = None, *, name: str | None = None, tolerance: object = None, **options: Any
@@ -148,7 +148,9 @@ class Msprobe:
         from pytest_msprobe.tools.finite.check import finite
 
         with HideOurFrames():
-            setup = self._setup("finite", name, parse_op_options(options), tolerance, across_ranks=True)
+            setup = self._set_up_next_check(
+                "finite", name, parse_op_options(options), tolerance, across_ranks=True
+            )
             return self._checks.track(finite(model, setup))
 
     def stable(
@@ -166,8 +168,8 @@ class Msprobe:
 
         with HideOurFrames():
             capture = parse_op_options(options, ("perturb",))
-            setup = self._setup("stable", name, capture, tolerance, across_ranks=True)
-            return self._checks.track(stable(model, setup, self._baseline("cpu"), perturb))
+            setup = self._set_up_next_check("stable", name, capture, tolerance, across_ranks=True)
+            return self._checks.track(stable(model, setup, self._build_baseline("cpu"), perturb))
 
     def monitor(
         self,
@@ -183,7 +185,7 @@ class Msprobe:
         from pytest_msprobe.tools.monitor.check import monitor
 
         with HideOurFrames():
-            setup = self._setup("monitor", name, Options(), tolerance, across_ranks=True)
+            setup = self._set_up_next_check("monitor", name, Options(), tolerance, across_ranks=True)
             return self._checks.track(monitor(model, optimizer, setup, options))
 
     def compare(
@@ -221,8 +223,8 @@ class Msprobe:
                 raise MsprobeError("mapping= names the modules of a reference. Pass reference= too.")
             elif target is None:
                 raise MsprobeError("compare() needs a target=, such as 'npu' or 'float16', or a reference=.")
-            framework = frameworks.require(model, args, kwargs)
-            baseline_framework = frameworks.require(reference, model, args)
+            framework = frameworks.require_framework_for(model, args, kwargs)
+            baseline_framework = frameworks.require_framework_for(reference, model, args)
             baseline_side = parse_side(checks, "baseline", baseline, "cpu", baseline_framework)
             device = baseline_side.device
             if reference is not None:
@@ -243,15 +245,15 @@ class Msprobe:
             comparison = Comparison(
                 model=model,
                 reference=reference,
-                args=_positional(args),
+                args=_as_positional_args(args),
                 kwargs=parse_kwargs(kwargs),
                 target=target_side,
                 baseline=baseline_side,
                 renaming=Renaming(mapping),
                 backward=Cotangents() if parse_flag("backward", backward) else None,
             )
-            setup = self._setup("compare", name, options, tolerance)
-            return compare(comparison, setup, self._baseline("cpu"))
+            setup = self._set_up_next_check("compare", name, options, tolerance)
+            return compare(comparison, setup, self._build_baseline("cpu"))
 
     def compiled(
         self,
@@ -276,12 +278,12 @@ class Msprobe:
             from pytest_msprobe.tools.compiled.check import compiled
             from pytest_msprobe.tools.compiled.stages import Compiler
 
-            setup = self._setup("compiled", name, Options(), tolerance)
+            setup = self._set_up_next_check("compiled", name, Options(), tolerance)
             kwargs = parse_kwargs(kwargs)
             compiler = Compiler(backend, settings)
-            baseline = self._baseline("cpu")
+            baseline = self._build_baseline("cpu")
             backward = parse_flag("backward", backward)
-            return compiled(model, _positional(args), kwargs, backward, compiler, setup, baseline)
+            return compiled(model, _as_positional_args(args), kwargs, backward, compiler, setup, baseline)
 
     def no_recompile(self, *, name: str | None = None) -> Check:
         """Fail if torch.compile compiles anything anew in a ``with`` block, and give the guard."""
@@ -290,7 +292,7 @@ class Msprobe:
             require_torch("no_recompile()")
             from pytest_msprobe.tools.compiled.recompiles import no_recompile
 
-            return self._checks.track(no_recompile(self._setup("recompile", name, Options())))
+            return self._checks.track(no_recompile(self._set_up_next_check("recompile", name, Options())))
 
     def no_graph_breaks(self, *, name: str | None = None) -> Check:
         """Fail if what torch.compile traces in a ``with`` block breaks, and give the source line."""
@@ -299,7 +301,7 @@ class Msprobe:
             require_torch("no_graph_breaks()")
             from pytest_msprobe.tools.compiled.recompiles import no_graph_breaks
 
-            return self._checks.track(no_graph_breaks(self._setup("breaks", name, Options())))
+            return self._checks.track(no_graph_breaks(self._set_up_next_check("breaks", name, Options())))
 
     def fuzz(
         self,
@@ -321,13 +323,13 @@ class Msprobe:
             require_callable(op, "fuzz() takes the op first")
             if isinstance(examples, bool) or not isinstance(examples, int) or examples < 1:
                 raise MsprobeError(f"examples= takes a whole number of 1 or more, not {examples!r}.")
-            name = frameworks.require(example_args, kwargs, op).name_of(op)
+            name = frameworks.require_framework_for(example_args, kwargs, op).name_of(op)
             if reference is not None:
                 require_callable(reference, "reference= takes a function")
             reference = reference or self._checks.references.get(name)
             references = {name: reference} if reference else {}
-            against = Baseline(self._baseline(baseline).device, references, portable=True)
-            setup = self._setup("fuzz", None, Options(), tolerance)
+            against = Baseline(self._build_baseline(baseline).device, references, portable=True)
+            setup = self._set_up_next_check("fuzz", None, Options(), tolerance)
             return fuzz(op, example_args, parse_kwargs(kwargs), setup, against, examples)
 
     def spawn(
@@ -344,7 +346,7 @@ class Msprobe:
         """
         __tracebackhide__ = True
         from pytest_msprobe import frameworks
-        from pytest_msprobe.plugin.spawn import spawn
+        from pytest_msprobe.plugin.spawn import spawn_ranks
 
         with HideOurFrames():
             require_callable(function, "spawn() takes a function first")
@@ -352,9 +354,11 @@ class Msprobe:
                 raise MsprobeError(
                     f"ranks= takes the number of processes, 1 to {_MOST_RANKS}, not {ranks!r}."
                 )
-            if backend not in (known := frameworks.require().backends()):
-                raise MsprobeError(f"This machine has no backend {backend!r}. {suggest(backend, known)}")
-            return spawn(
+            if backend not in (known := frameworks.require_framework_for().backends()):
+                raise MsprobeError(
+                    f"This machine has no backend {backend!r}. {suggest_choice(backend, known)}"
+                )
+            return spawn_ranks(
                 self._checks, function, args, ranks, backend, alone=parse_flag("record_alone", record_alone)
             )
 
@@ -373,7 +377,7 @@ class Msprobe:
         __tracebackhide__ = True
         self._checks.register_reference(op, reference)
 
-    def _setup(
+    def _set_up_next_check(
         self,
         kind: str,
         name: object,
@@ -386,7 +390,7 @@ class Msprobe:
         suffix = self._checks.suffix(kind, name)
         return self._checks.setup(options, tolerance, suffix, across_ranks=across_ranks)
 
-    def _baseline(self, given: object) -> Baseline:
+    def _build_baseline(self, given: object) -> Baseline:
         """Return the baseline on the given device, with the references that this test has registered."""
         __tracebackhide__ = True
         from pytest_msprobe.frameworks.protocol import Baseline

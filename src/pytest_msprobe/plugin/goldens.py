@@ -53,25 +53,27 @@ class Goldens:
         if per_device:
             if facts.device is None:
                 raise MsprobeError("per_device=True needs the test to take the msprobe_device fixture.")
-            self._results["used"] += map(str, self._find(f"{stem}.*{location.SUFFIX}"))
+            self._results["used"] += map(str, self._glob_goldens(f"{stem}.*{location.SUFFIX}"))
             stem = f"{stem}.{facts.device.partition(':')[0]}"
         single = folder / (stem + location.SUFFIX)  # the golden of a single process
         path = single
-        of_ranks = self._find(f"{stem}.rank*of*{location.SUFFIX}")
+        of_ranks = self._glob_goldens(f"{stem}.rank*of*{location.SUFFIX}")
         self._results["used"] += map(str, [single, *of_ranks])
         if (team := setup.team) and team.size > 1:
             path = location.of_rank(single, team.rank, team.size)
             self._results["used"].append(str(path))
             ranks_have_own = any(other.name.endswith(f"of{team.size}{location.SUFFIX}") for other in of_ranks)
             if not settings.record and (self.single_process or (single.exists() and not ranks_have_own)):
-                return golden.judge(model, setup, single, baseline, strict=strict, single=True)
+                return golden.make_judging_check(model, setup, single, baseline, strict=strict, single=True)
         if settings.record or (settings.record_missing and not path.exists()):
             hand_over = self.staged.append if self._writes_golden(setup, per_device) else None
-            return golden.record(model, setup, path, hand_over)
+            return golden.make_recording_check(model, setup, path, hand_over)
         hint = _hint_at_other_sizes(path, of_ranks)
-        return golden.judge(model, setup, path, baseline, strict=strict, hint=hint, renaming=renaming)
+        return golden.make_judging_check(
+            model, setup, path, baseline, strict=strict, hint=hint, renaming=renaming
+        )
 
-    def _find(self, pattern: str) -> list[Path]:
+    def _glob_goldens(self, pattern: str) -> list[Path]:
         """List the matching goldens. If the folder cannot be listed, reading or writing will report that."""
         try:
             return sorted(self._folder.glob(pattern))
@@ -93,7 +95,7 @@ class Goldens:
 
     def remove_leftovers(self, process: int) -> None:
         """Delete what the rank with this process id had begun to record when it died."""
-        for file in self._find(f".*.{process}.partial"):
+        for file in self._glob_goldens(f".*.{process}.partial"):
             file.unlink(missing_ok=True)
 
     def commit(self) -> None:
@@ -114,8 +116,8 @@ class Goldens:
 def _hint_at_other_sizes(path: Path, of_ranks: list[Path]) -> str:
     """Return a sentence on the other numbers of ranks that this check has goldens for, if any."""
 
-    def size(file: Path) -> str:
+    def world_size_of(file: Path) -> str:
         return found[1] if (found := re.search(r"\.rank\d+of(\d+)$", file.stem)) else ""
 
-    sizes = sorted({size(other) for other in of_ranks} - {size(path), ""}, key=int)
+    sizes = sorted({world_size_of(other) for other in of_ranks} - {world_size_of(path), ""}, key=int)
     return f" This check has goldens for {' and '.join(sizes)} ranks." if sizes else ""

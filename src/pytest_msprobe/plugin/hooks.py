@@ -34,12 +34,12 @@ class RunHooks:
         self._attempts: dict[str, int] = {}  # by test, how often it has been rerun
         self.dropped_tests = False  # whether any collected test was deselected
 
-    def _seeder(self) -> Callable[[int], None]:
+    def _get_seed_function(self) -> Callable[[int], None]:
         """Return the function that seeds every generator. Their states are restored after the test."""
         if self._seed is None:
-            from pytest_msprobe.frameworks import generators
+            from pytest_msprobe.frameworks import seeder_of_all_generators
 
-            self._seed = self._cleanup.enter_context(generators())
+            self._seed = self._cleanup.enter_context(seeder_of_all_generators())
         return self._seed
 
     def _new_checks(self, item: pytest.Item) -> Checks:
@@ -52,7 +52,7 @@ class RunHooks:
     @contextmanager
     def checks_of(self, item: pytest.Item) -> Iterator[Checks]:
         """Seed the generators and yield the test's checks, for the lifetime of the ``msprobe`` fixture."""
-        self._seeder()(self._settings.project.seed)
+        self._get_seed_function()(self._settings.project.seed)
         self._checks = checks = self._new_checks(item)
         checks.properties = item.user_properties
         self._cleanup.callback(checks.goldens.discard)
@@ -77,7 +77,7 @@ class RunHooks:
         self._checks = None
         self._has_failed = self._returned = self._waiting = False
         if "msprobe" in getattr(item, "fixturenames", ()):
-            self._seeder()
+            self._get_seed_function()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:

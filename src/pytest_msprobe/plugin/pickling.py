@@ -23,7 +23,7 @@ def _module_of(file: Path) -> ModuleType | None:
     return None
 
 
-def pack(contents: object, test_file: Path) -> bytes:
+def pickle_with_test_module(contents: object, test_file: Path) -> bytes:
     """Pickle ``contents``, which may refer to the test's own module.
 
     That module goes by value, with its rewritten asserts and whatever the test has patched in it. Those of
@@ -71,8 +71,8 @@ def pack(contents: object, test_file: Path) -> bytes:
     return file.getvalue()
 
 
-def unpack(data: bytes) -> Any:
-    """Load what ``pack`` has pickled."""
+def unpickle_with_test_module(data: bytes) -> Any:
+    """Load what ``pickle_with_test_module`` has pickled."""
     run = cache(runpy.run_path)
 
     class Unpacker(pickle.Unpickler):

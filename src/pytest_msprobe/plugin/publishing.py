@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_msprobe.plugin.results import CheckResults
 from pytest_msprobe.plugin.settings import PluginSettings
-from pytest_msprobe.store.location import quoted, show
+from pytest_msprobe.store.location import display_path, shell_quote_path
 from pytest_msprobe.store.output import free_name, starts_with
 
 Document = dict[str, Any]
@@ -25,23 +25,25 @@ def page_file(settings: PluginSettings, name: str) -> Path:
     return free_name(settings.out_dir / f"{name}.html", lambda file: starts_with(file, _PAGE))
 
 
-def publish(settings: PluginSettings, name: str, tests: ResultsByTest, failures: Mapping[str, str]) -> str:
+def write_reports(
+    settings: PluginSettings, name: str, tests: ResultsByTest, failures: Mapping[str, str]
+) -> str:
     """Write both reports, and return a line for the summary."""
     from pytest_msprobe.report import markdown, page  # Jinja is slow to import
 
     html = page_file(settings, name)
     text = free_name(settings.out_dir / f"{name}.md", lambda file: starts_with(file, _MARKDOWN))
     try:
-        documents = list(_documents(settings, tests, failures))
+        documents = list(_report_documents(settings, tests, failures))
         settings.out_dir.mkdir(parents=True, exist_ok=True)
         html.write_text(page.render(documents), "utf-8", "backslashreplace")
         text.write_text(markdown.render(documents), "utf-8", "backslashreplace")
     except (OSError, ValueError) as error:
         return f"cannot write {html.name} ({getattr(error, 'strerror', None) or error})"
-    return f"report: {show(html, settings.root)}, and {text.name} for a bug report"
+    return f"report: {display_path(html, settings.root)}, and {text.name} for a bug report"
 
 
-def _documents(
+def _report_documents(
     settings: PluginSettings, tests: ResultsByTest, failures: Mapping[str, str]
 ) -> Iterator[Document]:
     """Yield a document for each check, and one for each test that failed although its checks passed."""
@@ -70,9 +72,9 @@ def _report_of_rank_at_fault(folder: Path, files: str) -> Document:
 
 def _rerun_command(settings: PluginSettings, test: str) -> str:
     """Return the command that runs this test again from the rootdir."""
-    words = ["pytest", quoted(test)]
+    words = ["pytest", shell_quote_path(test)]
     if settings.golden_dir:
-        words += ["--msprobe-dir", quoted(show(settings.golden_dir, settings.root))]
+        words += ["--msprobe-dir", shell_quote_path(display_path(settings.golden_dir, settings.root))]
     if settings.named_devices:
         words.append(f"--msprobe-device={','.join(settings.named_devices)}")
     return " ".join(words)

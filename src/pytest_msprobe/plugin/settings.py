@@ -41,7 +41,7 @@ class PluginSettings(NamedTuple):
 def load_settings(config: pytest.Config) -> PluginSettings:
     """Read the command line and pyproject.toml. A mistake in either is a usage error."""
 
-    def folder(flag: str) -> Path | None:
+    def read_folder_option(flag: str) -> Path | None:
         if (given := config.getoption(flag)) is None:
             return None
         path = (config.invocation_params.dir / Path(given).expanduser()).resolve()
@@ -56,13 +56,13 @@ def load_settings(config: pytest.Config) -> PluginSettings:
         named = _named_devices(config.getoption("--msprobe-device"))
     except MsprobeError as error:
         raise pytest.UsageError(str(error)) from None
-    out = folder("--msprobe-out")
+    out = read_folder_option("--msprobe-out")
     return PluginSettings(
         root=config.rootpath,
         record=config.getoption("--msprobe-golden"),
         record_missing=config.getoption("--msprobe-golden-missing"),
         prune=config.getoption("--msprobe-prune"),
-        golden_dir=folder("--msprobe-dir"),
+        golden_dir=read_folder_option("--msprobe-dir"),
         out_dir=out or config.rootpath / ".msprobe",
         repro_dir=repros_folder(out) if out else config.rootpath / ".msprobe" / REPROS,
         report_all=out is not None,

@@ -54,7 +54,7 @@ class RankError(Exception):
     """Carries the traceback of a rank's process, as the cause of the error that is raised again here."""
 
 
-def spawn(
+def spawn_ranks(
     checks: Checks, function: Callable[..., Any], args: Sequence[Any], size: int, backend: str, *, alone: bool
 ) -> list[Any]:
     """Run the function on ``size`` ranks, and return what each of them returned.
@@ -86,7 +86,7 @@ def _run_ranks(
     """
     __tracebackhide__ = True
     try:
-        work = pickling.pack((rank_checks, function, args), checks.facts.path)
+        work = pickling.pickle_with_test_module((rank_checks, function, args), checks.facts.path)
     except Exception as error:
         why = "it uses the test's own msprobe" if isinstance(error, MsprobeError) else error
         raise MsprobeError(
@@ -108,7 +108,7 @@ def _run_ranks(
         try:
             for process in processes:
                 process.start()
-            died, stuck = _supervise(processes, folder, checks.settings.project.rank_timeout)
+            died, stuck = _wait_for_ranks(processes, folder, checks.settings.project.rank_timeout)
         finally:
             for process in filter(BaseProcess.is_alive, processes):
                 process.kill()
@@ -127,7 +127,7 @@ def _run_ranks(
     return [result.value for result in results.values()]
 
 
-def _supervise(
+def _wait_for_ranks(
     processes: list[BaseProcess], folder: Path, timeout: float
 ) -> tuple[dict[int, str], list[int]]:
     """Wait until all ranks have ended, one has died, or the rest are overdue.
@@ -196,12 +196,12 @@ def _rank_main(rank: int, size: int, backend: str, folder: Path, environment: di
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     result = _RankResult()
     try:
-        checks, function, args = pickling.unpack((folder / "work").read_bytes())
+        checks, function, args = pickling.unpickle_with_test_module((folder / "work").read_bytes())
         result.checks = checks
         project = checks.settings.project
         with (
-            frameworks.require().joined(rank, size, folder, backend, project.rank_timeout),
-            frameworks.generators() as seed,
+            frameworks.require_framework_for().joined(rank, size, folder, backend, project.rank_timeout),
+            frameworks.seeder_of_all_generators() as seed,
         ):
             seed(project.seed)
             checks.start_as_rank()

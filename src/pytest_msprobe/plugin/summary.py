@@ -16,7 +16,7 @@ from pytest_msprobe.plugin.ownership import Ownership
 from pytest_msprobe.plugin.results import CheckResults
 from pytest_msprobe.plugin.settings import PluginSettings
 from pytest_msprobe.plugin.unused import narrowed_by, unused_goldens
-from pytest_msprobe.store.location import show
+from pytest_msprobe.store.location import display_path
 
 if TYPE_CHECKING:
     from pytest import TerminalReporter
@@ -41,14 +41,14 @@ class RunSummary:
         settings = self._settings
         # A run of a repro must not overwrite the report that the repro came from.
         name = "repro-report" if runs_repros(self._config) else "report"
-        wanted = settings.report_all or any(files for *_, files in self._gather("checks"))
+        wanted = settings.report_all or any(files for *_, files in self._collect_from_all_tests("checks"))
         if not self._config.option.collectonly and (wanted or publishing.page_file(settings, name).is_file()):
-            self._report_lines = [publishing.publish(settings, name, self._tests, failures)]
+            self._report_lines = [publishing.write_reports(settings, name, self._tests, failures)]
 
     def claim_goldens(self) -> None:
         """Note which goldens this run has recorded, so that a later one may prune them."""
         names = defaultdict(list)
-        for file, name in self._gather("claimed"):
+        for file, name in self._collect_from_all_tests("claimed"):
             names[Path(file)].append(name)
         for file in names:
             Ownership(self._settings).claim(file, names[file])
@@ -63,70 +63,76 @@ class RunSummary:
         used = {Path(path) for _, results in self._tests for path in results["used"]}
         unused = unused_goldens(self._config, settings, {settings.root / file for file in files}, used)
         if settings.prune:
-            self._unused_lines = self._prune(unused)
+            self._unused_lines = self._delete_unused_goldens(unused)
         elif unused:
-            title = f"{_count(len(unused), 'unused golden')}; delete with --msprobe-prune:"
-            self._unused_lines = self._listing(title, (show(path, settings.root) for path in unused))
+            title = f"{_format_count(len(unused), 'unused golden')}; delete with --msprobe-prune:"
+            self._unused_lines = self._format_titled_list(
+                title, (display_path(path, settings.root) for path in unused)
+            )
 
-    def _prune(self, unused: dict[Path, Path]) -> list[str]:
+    def _delete_unused_goldens(self, unused: dict[Path, Path]) -> list[str]:
         """Delete the goldens, each given with its test file. Return the lines that say so."""
         deleted = []
         problems = []
         for path, test_file in unused.items():
             try:
                 path.unlink()
-                deleted.append(show(path, self._settings.root))
+                deleted.append(display_path(path, self._settings.root))
             except OSError as error:
-                problems.append(f"cannot delete {show(path, self._settings.root)}: {error.strerror}")
+                problems.append(f"cannot delete {display_path(path, self._settings.root)}: {error.strerror}")
             with suppress(OSError):
                 Ownership(self._settings).release(test_file)
                 path.parent.rmdir()
-        title = f"pruned {_count(len(deleted), 'unused golden')}"
+        title = f"pruned {_format_count(len(deleted), 'unused golden')}"
         if deleted:
             title += ":"
-        return self._listing(title, deleted) + problems
+        return self._format_titled_list(title, deleted) + problems
 
-    def _listing(self, title: str, items: Iterable[str]) -> list[str]:
+    def _format_titled_list(self, title: str, items: Iterable[str]) -> list[str]:
         """Return the title and the sorted items as lines. Without -v, a long list is cut short."""
         lines = [f"  {item}" for item in sorted(items)]
         if len(lines) > _MOST_LISTED and self._config.get_verbosity() <= 0:
             lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more; -v lists them"]
         return [title, *lines]
 
-    def _gather(self, key: Literal["checks", "claimed", "written", "kept", "timelines"]) -> list[Any]:
+    def _collect_from_all_tests(
+        self, key: Literal["checks", "claimed", "written", "kept", "timelines"]
+    ) -> list[Any]:
         """Join one of the lists in the results of all tests."""
         return [entry for _, results in self._tests for entry in results[key]]
 
     def _result_lines(self) -> list[str]:
         """Return the lines on what was checked, recorded and written."""
         lines = []
-        checks = self._gather("checks")
-        written = self._gather("written")
+        checks = self._collect_from_all_tests("checks")
+        written = self._collect_from_all_tests("written")
         if checks:
             failed = sum(not passed for passed, *_ in checks)
             compared = sum(count for _, count, _ in checks)
             lines.append(
-                f"{_count(len(checks) - failed, 'check')} passed, {failed} failed; "
-                f"{_count(compared, 'tensor')} compared"
+                f"{_format_count(len(checks) - failed, 'check')} passed, {failed} failed; "
+                f"{_format_count(compared, 'tensor')} compared"
             )
         if written:
             changed = [shown for shown, replaced in written if replaced]
-            title = f"recorded {_count(len(written), 'golden')}"
+            title = f"recorded {_format_count(len(written), 'golden')}"
             if len(changed) < len(written):
                 title += f" ({len(written) - len(changed)} unchanged)"
             if changed:
                 title += ":"
-            lines += self._listing(title, changed)
-        if kept := self._gather("kept"):
-            lines += self._listing(
-                f"did not record {_count(len(kept), 'golden')}, as the test did not pass:", kept
+            lines += self._format_titled_list(title, changed)
+        if kept := self._collect_from_all_tests("kept"):
+            lines += self._format_titled_list(
+                f"did not record {_format_count(len(kept), 'golden')}, as the test did not pass:", kept
             )
         if any(results["reports"] for _, results in self._tests):
             lines.append(
-                f"every op, as JSON: {show(self._settings.out_dir / 'reports', self._settings.root)}/"
+                f"every op, as JSON: {display_path(self._settings.out_dir / 'reports', self._settings.root)}/"
             )
-        if timelines := set(self._gather("timelines")):
-            lines += self._listing(f"{_count(len(timelines), 'timeline')}, for ui.perfetto.dev:", timelines)
+        if timelines := set(self._collect_from_all_tests("timelines")):
+            lines += self._format_titled_list(
+                f"{_format_count(len(timelines), 'timeline')}, for ui.perfetto.dev:", timelines
+            )
         return lines + self._report_lines
 
     def _warning_lines(self) -> list[str]:
@@ -142,7 +148,7 @@ class RunSummary:
         ]
         notes = [f"{test}: {note}" for test, results in self._tests for note in results["notes"]]
         if notes:
-            lines += self._listing(f"{_count(len(notes), 'note')}:", notes)
+            lines += self._format_titled_list(f"{_format_count(len(notes), 'note')}:", notes)
         return lines
 
     def write(self, terminalreporter: TerminalReporter) -> None:
@@ -157,5 +163,5 @@ class RunSummary:
             terminalreporter.line("".join(c if c.isprintable() else "?" for c in line), yellow=True)
 
 
-def _count(number: int, noun: str) -> str:
+def _format_count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from pytest_msprobe.report import wording
-from pytest_msprobe.report.terminal import printable
+from pytest_msprobe.report.terminal import escape_control_chars
 from pytest_msprobe.report.wording import Document
 
 # GitHub takes a summary of at most 1 MiB, so only so many checks are analysed, and so many listed.
@@ -14,26 +14,31 @@ _IN_FULL = 10
 _LISTED = 200
 
 
-def _fence(text: str, least: int) -> str:
+def _backtick_fence(text: str, least: int) -> str:
     """Return at least ``least`` backticks, and more than any run of them in the text."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _code(text: object) -> str:
+def _inline_code(text: object) -> str:
     """Return a value as inline code, so that nothing in it is read as Markdown."""
-    plain = printable(str(text))[:400]
+    plain = escape_control_chars(str(text))[:400]
     if not plain:
         return ""
-    fence = _fence(plain, 1)
+    fence = _backtick_fence(plain, 1)
     pad = " " if "`" in plain else ""
     return f"{fence}{pad}{plain}{pad}{fence}"
 
 
 def _code_block(language: str, text: str) -> list[str]:
-    return [_fence(text, 3) + language, *map(printable, text.split("\n")), _fence(text, 3), ""]
+    return [
+        _backtick_fence(text, 3) + language,
+        *map(escape_control_chars, text.split("\n")),
+        _backtick_fence(text, 3),
+        "",
+    ]
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def _table_lines(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     lines = [header, ["---"] * len(header), *rows]
     return [*("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines), ""]
 
@@ -44,9 +49,9 @@ def render(documents: Sequence[Document]) -> str:
     failed = [document for document in ordered if document.get("culprit")]
     lines = [f"# pytest-msprobe: {wording.tally(documents)}", ""]
     rows = [_summary_row(document) for document in ordered[:_LISTED]]
-    lines += _table(("Check", "Result", "Tensors", "Culprit", "Cause"), rows)
+    lines += _table_lines(("Check", "Result", "Tensors", "Culprit", "Cause"), rows)
     for document in failed[:_IN_FULL]:
-        lines += _analysis(document)
+        lines += _failure_analysis_lines(document)
     if len(failed) > _IN_FULL or len(ordered) > _LISTED:
         lines += [
             f"Only the first {_LISTED} checks are listed, and {_IN_FULL} analysed. The HTML report has all.",
@@ -58,19 +63,19 @@ def render(documents: Sequence[Document]) -> str:
 def _summary_row(document: Document) -> list[str]:
     """Return one check's cells in the table at the top."""
     if fault := document.get("culprit"):
-        culprit = _code(fault["name"])
+        culprit = _inline_code(fault["name"])
         cause = fault["cause"]
     else:
         culprit = ""
-        cause = _code(document.get("problem") or document.get("text", "").partition("\n")[0])
+        cause = _inline_code(document.get("problem") or document.get("text", "").partition("\n")[0])
     result = "passed" if document["passed"] else "**failed**"
-    return [_code(document["test"]), result, f"{document['compared']:,}", culprit, cause]
+    return [_inline_code(document["test"]), result, f"{document['compared']:,}", culprit, cause]
 
 
-def _analysis(document: Document) -> Iterator[str]:
+def _failure_analysis_lines(document: Document) -> Iterator[str]:
     """Yield the lines on one failure: how to reproduce it, its symptom, its cause and the evidence."""
     fault = document["culprit"]
-    yield from (f"## {_code(document['test'])}", "", "### How to reproduce", "")
+    yield from (f"## {_inline_code(document['test'])}", "", "### How to reproduce", "")
     yield from _code_block("sh", document["command"])
     if command := document["repro_command"]:
         yield from (
@@ -79,22 +84,25 @@ def _analysis(document: Document) -> Iterator[str]:
         )
         yield from _code_block("sh", command)
     if facts := document["environment"]:
-        yield from (f"Environment: {', '.join(_code(f'{key} {value}') for key, value in facts.items())}", "")
-    yield from ("### Symptom", "", *_symptom(document), "", "### Cause", "")
-    yield from (_code(document["text"].partition("\n")[0]), "")
-    yield from (f"- {label}: {_code(text)}" for label, text in wording.facts(document))
+        yield from (
+            f"Environment: {', '.join(_inline_code(f'{key} {value}') for key, value in facts.items())}",
+            "",
+        )
+    yield from ("### Symptom", "", *_symptom_sentences(document), "", "### Cause", "")
+    yield from (_inline_code(document["text"].partition("\n")[0]), "")
+    yield from (f"- {label}: {_inline_code(text)}" for label, text in wording.facts(document))
     yield from ("", "### Evidence", "")
     if error_map := fault["error_map"]:
         yield from (wording.worst_element(error_map), "")
     if rows := _rows_around_culprit(document):
-        yield from _table(("Op", "Tensor", "Input error", "Error", "Limit", "Status"), rows)
+        yield from _table_lines(("Op", "Tensor", "Input error", "Error", "Limit", "Status"), rows)
     if changes := document["environment_changes"]:
         cells = [
-            [_code(key), *(_code(change[side] or "unset") for side in ("golden", "now"))]
+            [_inline_code(key), *(_inline_code(change[side] or "unset") for side in ("golden", "now"))]
             for key, change in changes.items()
         ]
-        yield from _table(("Setting", "Golden", "Now"), cells)
-    yield from (f"- Note: {_code(note)}" for note in document["notes"][:10])
+        yield from _table_lines(("Setting", "Golden", "Now"), cells)
+    yield from (f"- Note: {_inline_code(note)}" for note in document["notes"][:10])
     yield from (
         "",
         "<details><summary>As it was printed</summary>",
@@ -105,7 +113,7 @@ def _analysis(document: Document) -> Iterator[str]:
     )
 
 
-def _symptom(document: Document) -> Iterator[str]:
+def _symptom_sentences(document: Document) -> Iterator[str]:
     """Yield sentences on how many tensors are affected, and on the worst output and gradient."""
     wrong = [row for row in document["ops"] if row["status"] in ("failed", "downstream")]
     if wrong:
@@ -117,7 +125,8 @@ def _symptom(document: Document) -> Iterator[str]:
     for kind, noun in (("output", "output of the model"), ("gradient", "gradient")):
         if rows := [row for row in wrong if row["kind"] == kind and row["error"]]:
             worst = max(rows, key=lambda row: row["error"])
-            yield f"The worst {noun}, {_code(worst['name'])}, is off by {worst['error']:.1e} of its size."
+            name = _inline_code(worst["name"])
+            yield f"The worst {noun}, {name}, is off by {worst['error']:.1e} of its size."
 
 
 def _rows_around_culprit(document: Document) -> list[list[str]]:
@@ -127,8 +136,8 @@ def _rows_around_culprit(document: Document) -> list[list[str]]:
         return []
     return [
         [
-            _code(row["name"]),
-            _code(f"{row['tensor']} {row['dtype']}{row['shape']}"),
+            _inline_code(row["name"]),
+            _inline_code(f"{row['tensor']} {row['dtype']}{row['shape']}"),
             *(wording.figure(row[key]) for key in ("input_error", "error", "limit")),
             "**failed**" if row["status"] == "failed" else row["status"],
         ]

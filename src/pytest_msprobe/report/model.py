@@ -111,14 +111,14 @@ class Report:
         """Write the ``detail`` of each finding that so far has only reasons."""
         for finding in self.verdict.findings:
             if not finding.detail:
-                finding.detail = reasons.joined(finding.reasons, self.other_side)
+                finding.detail = reasons.join_reason_sentences(finding.reasons, self.other_side)
 
     def name_other_side(self, name: str) -> None:
         """Word all reasons anew, with this name for the run that this one was compared with."""
         self.other_side = name
         for finding in self.verdict.findings:
             if finding.reasons:
-                finding.detail = reasons.joined(finding.reasons, name)
+                finding.detail = reasons.join_reason_sentences(finding.reasons, name)
 
     @property
     def repro(self) -> Path | None:
@@ -143,7 +143,7 @@ class Report:
         """The ops that compute part of a result, and that nothing has judged."""
         if self.rank_results:
             return next((result.unverified for result in self.rank_results if result.unverified), [])
-        return [no_verdict.describe(one) for one in self.verdict.unverified]
+        return [no_verdict.unverified_op_entry(one) for one in self.verdict.unverified]
 
     @property
     def compared(self) -> int:
@@ -157,9 +157,9 @@ class Report:
         """The first fault, if there is one."""
         if self.rank_results and self.rank_results[0].faults:
             return Culprit(*(self.rank_results[0].faults[0][key.name] for key in fields(Culprit)))
-        return self._culprit(self.verdict.findings[0]) if self.verdict.findings else None
+        return self._culprit_from_finding(self.verdict.findings[0]) if self.verdict.findings else None
 
-    def _culprit(self, finding: Finding) -> Culprit:
+    def _culprit_from_finding(self, finding: Finding) -> Culprit:
         """Return the op and the cause of one of this rank's findings."""
         op = finding.op
         return Culprit(
@@ -179,7 +179,7 @@ class Report:
         """Return every fault as JSON data, the culprit first. Ranks that only inherit one are left out."""
         if not self.rank_results:
             return [
-                _as_json(_describe_fault(finding, self._culprit(finding)))
+                _as_json(_describe_fault(finding, self._culprit_from_finding(finding)))
                 for finding in self.verdict.findings
             ]
         return [
@@ -193,7 +193,7 @@ class Report:
     def notes(self) -> list[str]:
         """The remarks that do not fail the check. One that only some ranks have made names those ranks."""
         if not self.rank_results:
-            return [reasons.sentence(note, self.other_side) for note in self.verdict.notes]
+            return [reasons.format_reason(note, self.other_side) for note in self.verdict.notes]
         ranks: dict[str, list[int]] = {}
         for result in self.rank_results:
             for note in result.notes:
@@ -226,7 +226,7 @@ class Report:
         """Return the table with a row for each tensor. ``report/table.py`` defines its columns."""
         import pandas as pd
 
-        frame = pd.DataFrame(map(table.cells, self.verdict.rows), columns=list(table.COLUMNS))
+        frame = pd.DataFrame(map(table.row_cells, self.verdict.rows), columns=list(table.COLUMNS))
         return frame.astype(dict.fromkeys(table.FIGURES, float))
 
     def to_dict(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import glob
 from collections.abc import Mapping
 from typing import Any
 
-from pytest_msprobe.judge.rules import as_toml, quote
+from pytest_msprobe.judge.rules import as_toml, to_string_literal
 from pytest_msprobe.judge.skips import Skip
 from pytest_msprobe.judge.unverified import Unverified
 from pytest_msprobe.report import skip_reasons
@@ -17,18 +17,18 @@ from pytest_msprobe.trace.records import COMPILED
 _SHOWN = 4  # ops
 
 
-def describe(unverified: Unverified) -> dict[str, Any]:
+def unverified_op_entry(unverified: Unverified) -> dict[str, Any]:
     """Return an unverified op as an entry of ``Report.unverified``."""
     op = unverified.op
     place = {"name": op.name, "op": op.op, "module": op.scope.module, "phase": op.phase}
     return place | {
         "location": op.location,
-        "reason": skip_reasons.sentence(unverified.skip_reason),
+        "reason": skip_reasons.sentence_for(unverified.skip_reason),
         "calls": unverified.calls,
     }
 
 
-def lines(found: list[Unverified], modules: Mapping[str, str]) -> list[str]:
+def render_lines(found: list[Unverified], modules: Mapping[str, str]) -> list[str]:
     """Return the text of a check that has no verdict: the first few ops, and how to verify or waive them."""
     # A backward op goes unmentioned if its forward op is listed, since one remedy serves both.
     forwards = {one.op.op for one in found if one.op.phase == "forward"}
@@ -39,11 +39,14 @@ def lines(found: list[Unverified], modules: Mapping[str, str]) -> list[str]:
         ("op", f"{op.name}, and {first.calls - 1} more calls" if first.calls > 1 else op.name),
         ("module", module_line(op, modules)),
         ("source", op.location or "unknown"),
-        ("reason", skip_reasons.sentence(first.skip_reason)),
+        ("reason", skip_reasons.sentence_for(first.skip_reason)),
     ]
     for other in found[1:_SHOWN]:
         facts.append(
-            ("also", f"{other.op.name} at {other.op.location}: " + skip_reasons.sentence(other.skip_reason))
+            (
+                "also",
+                f"{other.op.name} at {other.op.location}: " + skip_reasons.sentence_for(other.skip_reason),
+            )
         )
     if len(found) > _SHOWN:
         facts.append(("also", f"{len(found) - _SHOWN} more ops, listed in the report"))
@@ -68,7 +71,7 @@ def _how_to_verify(found: list[Unverified]) -> list[str]:
         text = [
             "To verify it, write it in plain code that takes the same arguments, and call before the check:"
         ]
-        text += [f"  msprobe.register_reference({quote(name)}, reference)" for name in names]
+        text += [f"  msprobe.register_reference({to_string_literal(name)}, reference)" for name in names]
     elif found[0].op.op == UNSEEN_WRITE:
         text = [
             "To verify it, make the function that writes an op, and give that plain code, before the check:",
@@ -88,7 +91,7 @@ def _how_to_waive(found: list[Unverified]) -> list[str]:
     """Return the lines that tell how to pass the check without a verdict on these ops."""
     text = []
     if all(one.op.phase == "forward" for one in found):
-        excluded = ", ".join(dict.fromkeys(quote(glob.escape(one.op.op)) for one in found))
+        excluded = ", ".join(dict.fromkeys(to_string_literal(glob.escape(one.op.op)) for one in found))
         text.append(f"To waive it, give the check exclude=[{excluded}], or add to pyproject.toml:")
     else:
         text.append("To waive it, add to pyproject.toml:")

@@ -118,7 +118,7 @@ SENTENCES = {
 }
 
 
-def sentence(reason: Reason | str, other_side: str = GOLDEN) -> str:
+def format_reason(reason: Reason | str, other_side: str = GOLDEN) -> str:
     """Put a reason into words. A tool's ready sentence is returned as it is."""
     if isinstance(reason, str):
         return reason
@@ -126,15 +126,15 @@ def sentence(reason: Reason | str, other_side: str = GOLDEN) -> str:
     return SENTENCES[reason.code].format(other=other_side, **data)
 
 
-def joined(reasons: Iterable[Reason], other_side: str = GOLDEN) -> str:
+def join_reason_sentences(reasons: Iterable[Reason], other_side: str = GOLDEN) -> str:
     """Put the reasons of one finding into words, as one line."""
-    return "; ".join(sentence(reason, other_side) for reason in reasons)
+    return "; ".join(format_reason(reason, other_side) for reason in reasons)
 
 
 def _word_datum(datum: object, other_side: str) -> object:
     """Word a reason within a reason, shorten a list of names, and spell out a tuple in full."""
     if isinstance(datum, Reason):
-        return sentence(datum, other_side)
+        return format_reason(datum, other_side)
     if isinstance(datum, list):
         return first_few(datum)
     if isinstance(datum, tuple):

@@ -80,9 +80,9 @@ _SOLVED_BY_A_REFERENCE = {
 }
 
 
-def sentence(reason: SkipReason) -> str:
+def sentence_for(reason: SkipReason) -> str:
     """Return the words that reports give for a reason."""
-    inner = sentence(reason.inner) if reason.inner else ""
+    inner = sentence_for(reason.inner) if reason.inner else ""
     return SENTENCES[reason.code].format(data=reason.data, inner=inner)
 
 

@@ -45,7 +45,7 @@ COLUMNS = (
 )
 
 
-def cells(row: Row) -> dict[str, Any]:
+def row_cells(row: Row) -> dict[str, Any]:
     """Return a row's cell in each column. A cell that does not apply is None."""
     op = row.op
     value = row.value
@@ -64,7 +64,7 @@ def cells(row: Row) -> dict[str, Any]:
         "shape": value.shape,
         "status": row.status,
         "calls": row.calls,
-        "norm": _norm(value),
+        "norm": _stored_norm(value),
         "input_error": row.input_error,
         "time": op.time,
     }
@@ -79,7 +79,7 @@ def cells(row: Row) -> dict[str, Any]:
     return found
 
 
-def _norm(value: Value) -> float | None:
+def _stored_norm(value: Value) -> float | None:
     """Return the norm from a tensor's fingerprint, or else from a dump's statistics. A checksum has none."""
     summary = value.summary
     if not summary:
@@ -93,7 +93,7 @@ def _norm(value: Value) -> float | None:
 
 def json_cells(row: Row) -> dict[str, Any]:
     """Return a row's cells as strict JSON, with lists for tuples and None for NaN or infinity."""
-    found = cells(row)
+    found = row_cells(row)
     found["shape"] = list(row.value.shape)
     if found["group"]:
         found["group"] = list(found["group"])

@@ -42,9 +42,9 @@ def render(report: Report) -> str:
     if report.rank_results:
         return _render_ranks(report)
     finding = report.verdict.findings[0]
-    lines = [_headline(finding), *labelled_lines(_facts(finding, report))]
-    lines += _advice(finding, report)
-    return "\n".join([*map(printable, lines), *ways_to_accept(report)])
+    lines = [_headline(finding), *labelled_lines(_labelled_facts(finding, report))]
+    lines += _advice_lines(finding, report)
+    return "\n".join([*map(escape_control_chars, lines), *ways_to_accept(report)])
 
 
 def ways_to_accept(report: Report) -> list[str]:
@@ -54,7 +54,7 @@ def ways_to_accept(report: Report) -> list[str]:
     if report.rank_results:
         return report.rank_results[0].ways_to_accept
     finding = report.verdict.findings[0]
-    if _advice(finding, report):
+    if _advice_lines(finding, report):
         return []
     rule = [f"  {line}" for line in _suggested_rule(finding, report)]
     lines = []
@@ -68,10 +68,10 @@ def ways_to_accept(report: Report) -> list[str]:
         lines = ["If the dtypes are meant to differ, pass --any-dtype."]
     elif rule:
         lines = ["To accept this, add to pyproject.toml:", *rule]
-    return [printable(line) for line in lines]
+    return [escape_control_chars(line) for line in lines]
 
 
-def printable(text: str) -> str:
+def escape_control_chars(text: str) -> str:
     """Escape control characters, since names come from users and files and must not steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
@@ -89,7 +89,7 @@ def _render_ranks(report: Report) -> str:
     for number, text in enumerate([*summaries[:4], report.absences]):
         facts.append(("other ranks" if number == 0 else "", text))
     headline, _, body = first.text.partition("\n")
-    return "\n".join([headline, *map(printable, labelled_lines(facts)), body])
+    return "\n".join([headline, *map(escape_control_chars, labelled_lines(facts)), body])
 
 
 def _state_of_other_rank(result: RankResult, first_fault: dict[str, Any], *, alone: bool) -> str:
@@ -103,7 +103,9 @@ def _state_of_other_rank(result: RankResult, first_fault: dict[str, Any], *, alo
 
 def _render_no_verdict(report: Report) -> str:
     if not report.rank_results:
-        return "\n".join(map(printable, no_verdict.lines(report.verdict.unverified, report.modules)))
+        return "\n".join(
+            map(escape_control_chars, no_verdict.render_lines(report.verdict.unverified, report.modules))
+        )
     result = next(result for result in report.rank_results if result.unverified)
     headline, _, body = result.text.partition("\n")
     return "\n".join([headline, *labelled_lines([("rank", f"{result.rank} of {report.size}")]), body])
@@ -120,33 +122,33 @@ def _headline(finding: Finding) -> str:
     return f"{subject} {_HEADLINES.get(finding.cause)}"
 
 
-def _facts(finding: Finding, report: Report) -> list[tuple[str, str]]:
+def _labelled_facts(finding: Finding, report: Report) -> list[tuple[str, str]]:
     """Return each label with its text, in the order in which they are shown. An empty text is left out."""
     op = finding.op
     repro = report.repro_or_reason
     return [
         ("op", _op_line(finding)),
-        ("group", _group(op)),
-        ("stage", _stage(finding, report)),
+        ("group", _describe_rank_group(op)),
+        ("stage", _describe_compile_stage(finding, report)),
         ("module", module_line(op, report.modules)),
         ("source", op.location or "unknown"),
         ("cause", cause_line(finding.cause, finding.detail)),
         *(("changed", line) for line in _changed_arguments(finding)),
-        *(("error", line) for line in _error(finding, report)),
-        ("calls", _calls(finding)),
+        *(("error", line) for line in _error_and_limit_lines(finding, report)),
+        ("calls", _describe_wrong_calls(finding)),
         *(("also", line) for line in _other_faults(finding, report.verdict.findings[1:])),
-        ("downstream", _downstream(report)),
+        ("downstream", _describe_downstream_ops(report)),
         ("sides", report.sides),
         ("target", report.target),
         ("golden", "" if report.rerecords else report.golden),
-        *(("coverage", line) for line in _coverage(report)),
-        ("environment", _environment(report) if report.golden else ""),
-        ("repro", _repro(report)),
+        *(("coverage", line) for line in _coverage_lines(report)),
+        ("environment", _describe_env_changes(report) if report.golden else ""),
+        ("repro", _repro_command_or_reason(report)),
         ("shrunk", repro.shrunk if isinstance(repro, Repro) else ""),
     ]
 
 
-def _advice(finding: Finding, report: Report) -> list[str]:
+def _advice_lines(finding: Finding, report: Report) -> list[str]:
     """Return the lines that tell how to mend the fault. They take the place of the ways to accept it."""
     if report.advice:
         return report.advice.split("\n")
@@ -167,19 +169,19 @@ def _op_line(finding: Finding) -> str:
     return text
 
 
-def _group(op: Op) -> str:
+def _describe_rank_group(op: Op) -> str:
     """Name the ranks that take part in a collective."""
     if not op.collective or not op.collective.group:
         return ""
     return f"ranks {Ranges.parse('ranks', [rank for rank in op.collective.group if rank >= 0])}"
 
 
-def _stage(finding: Finding, report: Report) -> str:
+def _describe_compile_stage(finding: Finding, report: Report) -> str:
     passed = f", after {', '.join(report.stages)} passed" if report.stages else ""
     return f"{finding.stage}{passed}" if finding.stage else ""
 
 
-def _repro(report: Report) -> str:
+def _repro_command_or_reason(report: Report) -> str:
     """Return the command that runs the repro or would write one, or else why there is none."""
     repro = report.repro_or_reason
     if isinstance(repro, Repro):
@@ -193,18 +195,18 @@ def _changed_arguments(finding: Finding) -> list[str]:
     lines = []
     for key, (old, new) in finding.changes.items():
         name = f"argument {key}" if key[0].isdigit() else key
-        lines.append(f"{name}: {_argument(old)} -> {_argument(new)}")
+        lines.append(f"{name}: {_format_argument(old)} -> {_format_argument(new)}")
     return lines[:4]
 
 
-def _argument(value: Any) -> str:
+def _format_argument(value: Any) -> str:
     """Show an argument. A trace keeps an object as its description, in angle brackets."""
     if value is ...:
         return "(not given)"
     return value[1:-1] if str(value).startswith("<") else repr(value)
 
 
-def _error(finding: Finding, report: Report) -> list[str]:
+def _error_and_limit_lines(finding: Finding, report: Report) -> list[str]:
     """Return the lines that say how far off the tensor is, and what has set its limit."""
     ruling = finding.ruling
     value = finding.value
@@ -213,7 +215,7 @@ def _error(finding: Finding, report: Report) -> list[str]:
     tensor = f"{finding.slot} {value.describe()}".strip()
     if finding.golden is None and finding.worst and math.isinf(ruling.error):
         return [f"{tensor} is judged by {ruling.rule}"]
-    if finding.golden and (mismatch := _mismatch(tensor, value, finding.golden, ruling, report)):
+    if finding.golden and (mismatch := _describe_mismatch(tensor, value, finding.golden, ruling, report)):
         return [mismatch]
     inputs = ""
     if finding.input_error:
@@ -231,7 +233,7 @@ def _error(finding: Finding, report: Report) -> list[str]:
     return lines
 
 
-def _mismatch(tensor: str, value: Value, golden: Value, ruling: Ruling, report: Report) -> str:
+def _describe_mismatch(tensor: str, value: Value, golden: Value, ruling: Ruling, report: Report) -> str:
     """Describe a difference that no figure measures: the form, NaN or infinity, or a checksum."""
     other = "the golden" if report.golden else "the baseline"
     if golden.describe() != value.describe() and (report.golden or golden.shape != value.shape):
@@ -270,7 +272,7 @@ def _elementwise_figures(row: Row) -> list[str]:
     ]
 
 
-def _calls(finding: Finding) -> str:
+def _describe_wrong_calls(finding: Finding) -> str:
     """Say how many calls of the op a shadow check has found wrong."""
     if (worst := finding.worst) is None:
         return ""
@@ -280,7 +282,7 @@ def _calls(finding: Finding) -> str:
     return text
 
 
-def _coverage(report: Report) -> list[str]:
+def _coverage_lines(report: Report) -> list[str]:
     if (coverage := report.verdict.coverage) is None:
         return []
     operators = "1 operator" if coverage.operators == 1 else f"{coverage.operators} operators"
@@ -309,21 +311,21 @@ def _other_faults(first: Finding, others: list[Finding]) -> list[str]:
         if rest:
             line += f", and {len(rest)} more like it"
         elif finding.worst:
-            line += f", {_calls(finding)}"
+            line += f", {_describe_wrong_calls(finding)}"
         lines.append(line)
     if len(groups) > 3:
         lines.append(f"{len(groups) - 3} more faults, listed in the report")
     return lines
 
 
-def _downstream(report: Report) -> str:
+def _describe_downstream_ops(report: Report) -> str:
     ops = {id(row.op) for row in report.verdict.rows if row.status == "downstream" and row.op.kind == "op"}
     if not ops:
         return ""
     return f"{len(ops)} later {'op differs' if len(ops) == 1 else 'ops differ'} as a result"
 
 
-def _environment(report: Report) -> str:
+def _describe_env_changes(report: Report) -> str:
     if report.environment is None:
         return ""
     changes = [

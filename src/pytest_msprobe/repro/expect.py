@@ -50,7 +50,7 @@ def _assert_close(want: Array, limit: float, scale_of_zeros: float) -> list[str]
     ]
 
 
-def finite(*, masks: bool, clamp: float | None) -> Expectation:
+def finite_assertion(*, masks: bool, clamp: float | None) -> Expectation:
     """Assert that the result holds no NaN or infinity.
 
     ``masks`` allows minus infinity. ``clamp`` is what a saturating device gives in place of infinity.

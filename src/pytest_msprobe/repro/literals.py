@@ -15,7 +15,9 @@ from pytest_msprobe.repro.case import NoRepro
 FrameworkLiteral = Callable[[Any, str], str | None]
 
 
-def literal(value: Any, slot: str, names: Mapping[str, str], framework_literal: FrameworkLiteral) -> str:
+def value_to_source(
+    value: Any, slot: str, names: Mapping[str, str], framework_literal: FrameworkLiteral
+) -> str:
     """Return an expression for ``value``, which is the argument in ``slot``.
 
     ``names`` gives the variable that holds each tensor, by its slot. Only known types are written, so that no
@@ -23,7 +25,7 @@ def literal(value: Any, slot: str, names: Mapping[str, str], framework_literal: 
     """
 
     def item_source(key: object, item: Any) -> str:
-        return literal(item, f"{slot}.{key}", names, framework_literal)
+        return value_to_source(item, f"{slot}.{key}", names, framework_literal)
 
     if isinstance(value, list | tuple):
         items = ", ".join(item_source(index, item) for index, item in enumerate(value))
@@ -32,7 +34,7 @@ def literal(value: Any, slot: str, names: Mapping[str, str], framework_literal: 
         return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, dict) and all(type(key) in (str, int) for key in value):
         entries = [
-            f"{_scalar(key, slot, framework_literal)}: {item_source(key, item)}"
+            f"{_scalar_to_source(key, slot, framework_literal)}: {item_source(key, item)}"
             for key, item in value.items()
         ]
         return "{" + ", ".join(entries) + "}"
@@ -40,13 +42,14 @@ def literal(value: Any, slot: str, names: Mapping[str, str], framework_literal: 
         return names[slot]
     if isinstance(value, slice | range):
         bounds = [
-            literal(bound, "", {}, framework_literal) for bound in (value.start, value.stop, value.step)
+            value_to_source(bound, "", {}, framework_literal)
+            for bound in (value.start, value.stop, value.step)
         ]
         return f"{type(value).__name__}({', '.join(bounds)})"
-    return _scalar(value, slot, framework_literal)
+    return _scalar_to_source(value, slot, framework_literal)
 
 
-def _scalar(value: Any, slot: str, framework_literal: FrameworkLiteral) -> str:
+def _scalar_to_source(value: Any, slot: str, framework_literal: FrameworkLiteral) -> str:
     """Return an expression for a value that contains no others."""
     if isinstance(value, np.number | np.bool_):
         value = value.item()
@@ -55,9 +58,9 @@ def _scalar(value: Any, slot: str, framework_literal: FrameworkLiteral) -> str:
     if value is None or value is ... or isinstance(value, bool):
         return str(value)
     if isinstance(value, complex):
-        return f"complex({_float(value.real)}, {_float(value.imag)})"
+        return f"complex({_float_to_source(value.real)}, {_float_to_source(value.imag)})"
     if isinstance(value, float):
-        return _float(value)
+        return _float_to_source(value)
     # A subclass, such as an enum, is written as its built-in type would be.
     if isinstance(value, int):
         return int.__repr__(value)
@@ -66,6 +69,6 @@ def _scalar(value: Any, slot: str, framework_literal: FrameworkLiteral) -> str:
     raise NoRepro(f"its argument {slot} is a {type(value).__name__}, which cannot be written down")
 
 
-def _float(value: float) -> str:
+def _float_to_source(value: float) -> str:
     text = float.__repr__(value)
     return text if math.isfinite(value) else f"float('{text}')"

@@ -25,7 +25,9 @@ class _StopSearch(BaseException):
     """Ends a search early. It is no Exception, since Hypothesis would take that for a failure to shrink."""
 
 
-def _find(strategy: SearchStrategy[Any], condition: Callable[[Any], bool], examples: int, seed: int) -> None:
+def _run_hypothesis_search(
+    strategy: SearchStrategy[Any], condition: Callable[[Any], bool], examples: int, seed: int
+) -> None:
     """Have Hypothesis find a value that meets the condition, and shrink it. It saves and prints nothing."""
     settings = hypothesis.settings(
         max_examples=examples,
@@ -39,7 +41,7 @@ def _find(strategy: SearchStrategy[Any], condition: Callable[[Any], bool], examp
         hypothesis.find(strategy, condition, settings=settings, random=Random(seed))
 
 
-def explore(sample: Sample, fails: Callable[[Sample], bool], examples: int, seed: int) -> None:
+def try_nearby_samples(sample: Sample, fails: Callable[[Sample], bool], examples: int, seed: int) -> None:
     """Try nearby samples until one fails."""
 
     def condition(candidate: Sample) -> bool:
@@ -47,10 +49,10 @@ def explore(sample: Sample, fails: Callable[[Sample], bool], examples: int, seed
             raise _StopSearch
         return False
 
-    _find(strategies.nearby(sample), condition, examples, seed)
+    _run_hypothesis_search(strategies.nearby_samples(sample), condition, examples, seed)
 
 
-def shrink(
+def shrink_failing_sample(
     sample: Sample, fails: Callable[[Sample], T | None], seconds: float, seed: int
 ) -> tuple[Sample, T] | None:
     """Return the smallest and plainest failing sample that is found in time, with its failure.
@@ -73,10 +75,14 @@ def shrink(
             best_cost = (candidate.elements, complexity)
         return True
 
-    _find(strategies.smaller(sample, by_position=False), condition, _SHRINK_EXAMPLES, seed)
+    _run_hypothesis_search(
+        strategies.smaller_samples(sample, by_position=False), condition, _SHRINK_EXAMPLES, seed
+    )
     # Axes of one size have shrunk together. Those of one tensor may be equal by chance, so part them.
     if best is not None and _has_equal_axes(best[0]):
-        _find(strategies.smaller(best[0], by_position=True), condition, _SHRINK_EXAMPLES, seed)
+        _run_hypothesis_search(
+            strategies.smaller_samples(best[0], by_position=True), condition, _SHRINK_EXAMPLES, seed
+        )
     return best
 
 

@@ -29,7 +29,7 @@ def with_statement(contexts: Sequence[str], lines: list[str]) -> list[str]:
     return [f"with {', '.join(contexts)}:", *(f"    {line}" for line in lines)] if contexts else lines
 
 
-def argument(key: str, source: str) -> str:
+def spell_argument(key: str, source: str) -> str:
     """Spell one argument of a call. ``key`` is its position or its keyword."""
     if key.isdigit():
         return source

@@ -54,13 +54,13 @@ def _tied_axes(sample: Sample, by_position: bool) -> dict[Hashable, list[Axis]]:
     return ties
 
 
-def _size(sample: Sample, axes: list[Axis]) -> int:
+def _tied_axes_size(sample: Sample, axes: list[Axis]) -> int:
     """Return the size that a group of tied axes has."""
     slot, axis = axes[0]
     return int(sample.values[slot].shape[axis])
 
 
-def _resize(sample: Sample, ranges: Mapping[Axis, range]) -> Sample:
+def _resize_sample(sample: Sample, ranges: Mapping[Axis, range]) -> Sample:
     """Keep a range of each axis, wrapping around at its end. Adapt the sizes and indices in the arguments."""
     values = dict(sample.values)
     resized = {}  # the new size for each old one
@@ -90,7 +90,7 @@ def _float_slots(sample: Sample) -> list[str]:
 
 
 @st.composite
-def smaller(draw: st.DrawFn, sample: Sample, by_position: bool) -> tuple[Sample, int]:
+def smaller_samples(draw: st.DrawFn, sample: Sample, by_position: bool) -> tuple[Sample, int]:
     """Draw a smaller or plainer sample, with a number for how much of the original's detail it keeps.
 
     Most draws change nothing, so that Hypothesis has a failing sample to start shrinking from.
@@ -106,11 +106,11 @@ def smaller(draw: st.DrawFn, sample: Sample, by_position: bool) -> tuple[Sample,
 
     ranges: dict[Axis, range] = {}
     for axes in ties.values():
-        top = _size(sample, axes) - 1
+        top = _tied_axes_size(sample, axes) - 1
         count = up_to(top) + 1
         end = up_to(top) + 1  # As it shrinks, the end settles on the element that shows the fault.
         ranges |= dict.fromkeys(axes, range(max(end - count, 0), end))
-    resized_sample = _resize(sample, ranges)
+    resized_sample = _resize_sample(sample, ranges)
     levels = {slot: up_to(len(_SIMPLIFICATIONS) - 1) for slot in _float_slots(sample)}
     values = dict(resized_sample.values)
     for slot, level in levels.items():
@@ -126,7 +126,7 @@ def smaller(draw: st.DrawFn, sample: Sample, by_position: bool) -> tuple[Sample,
 
 
 @st.composite
-def _arrangements(draw: st.DrawFn, own: StridePattern) -> StridePattern:
+def _memory_layouts(draw: st.DrawFn, own: StridePattern) -> StridePattern:
     """Draw a layout: the tensor's own, or one with permuted axes and perhaps a gap and an offset."""
     if draw(st.integers(0, 2)) == 0:
         return own
@@ -141,7 +141,7 @@ def _random_like(random: np.random.Generator, scale: float) -> Callable[[Array],
     It keeps masks, infinities and the lack of negative numbers, since the op may require them.
     """
 
-    def change(x: Array) -> Array:
+    def randomize_values(x: Array) -> Array:
         special = ~np.isfinite(x) | is_mask(x.real)
         size = math.sqrt(np.mean(np.abs(x[~special]) ** 2)) if not special.all() else 0.0
         fresh = scale * (size or 1.0) * random.standard_normal(x.shape)
@@ -150,15 +150,15 @@ def _random_like(random: np.random.Generator, scale: float) -> Callable[[Array],
         imaginary = 1j * size * random.standard_normal(x.shape) if x.dtype.kind == "c" else 0
         return np.where(special, x, fresh + imaginary)
 
-    return change
+    return randomize_values
 
 
 @st.composite
-def nearby(draw: st.DrawFn, sample: Sample) -> Sample:
+def nearby_samples(draw: st.DrawFn, sample: Sample) -> Sample:
     """Draw a sample like the given one, with other sizes, values and layouts as far as it allows them."""
     ranges: dict[Axis, range] = {}
     for axes in _tied_axes(sample, draw(st.booleans())).values():
-        size = _size(sample, axes)
+        size = _tied_axes_size(sample, axes)
         count = draw(st.just(size) | st.integers(1, 2 * size + 1) | st.sampled_from(_TILE_EDGES))
         ranges |= dict.fromkeys(axes, range(count))
     elements = sum(
@@ -166,7 +166,7 @@ def nearby(draw: st.DrawFn, sample: Sample) -> Sample:
         for slot, array in sample.values.items()
     )
     assume(elements <= max(4 * sample.elements, _ALLOWED_ELEMENTS))
-    resized_sample = _resize(sample, ranges)
+    resized_sample = _resize_sample(sample, ranges)
     random = np.random.default_rng(draw(st.integers(0, 255)))
     changes: list[Callable[[Array], Array]] = [
         _unchanged,
@@ -181,7 +181,7 @@ def nearby(draw: st.DrawFn, sample: Sample) -> Sample:
             fresh = _with_values_changed(fresh, _random_like(random, 1.0))
         values[slot] = _with_values_changed(fresh, draw(st.sampled_from(changes)))
     arrangements = {
-        slot: own if sample.freedom != "any" else draw(_arrangements(own))
+        slot: own if sample.freedom != "any" else draw(_memory_layouts(own))
         for slot, own in sample.arrangements.items()
     }
     return dataclasses.replace(

@@ -69,22 +69,22 @@ class GoldenWriter:
 
     def finish(self, trace: Trace) -> StagedGolden:
         """Write the trace and close the file. The caller commits or discards the result."""
-        document, arrays = manifest.encode(trace, self._tensors.digests if self._remote else ())
+        document, arrays = manifest.encode_trace(trace, self._tensors.digests if self._remote else ())
         if len(document) > bounds.MEMBER:
             raise _too_large(self._staged.shown, f"its manifest takes {len(document) >> 30} GiB")
         with self._staged.writing():
             if failure := self._tensors.close():
                 raise failure
-            self._write("", document, arrays)
+            self._write_manifest_and_arrays("", document, arrays)
             if trace.history is not None:
-                self._write(_HISTORY, *manifest.encode(trace.history, ()))
+                self._write_manifest_and_arrays(_HISTORY, *manifest.encode_trace(trace.history, ()))
             self._zip.close()
             self._file.flush()
             os.fsync(self._file.fileno())
             self._file.close()
         return self._staged
 
-    def _write(self, folder: str, document: bytes, arrays: dict[str, Array]) -> None:
+    def _write_manifest_and_arrays(self, folder: str, document: bytes, arrays: dict[str, Array]) -> None:
         self._zip.writestr(_zip_entry(folder + _MANIFEST), document, zipfile.ZIP_DEFLATED)
         self._zip.writestr(
             _zip_entry(folder + _NUMBERS), safetensors.numpy.save(arrays), zipfile.ZIP_DEFLATED
@@ -121,7 +121,7 @@ def open_golden(path: Path, shown: str, remote: RemoteStore | None = None) -> It
             )
         try:
             archive = zipfile.ZipFile(file)
-            trace = _read(archive, shown, remote)
+            trace = _decode_archive(archive, shown, remote)
         except _CORRUPTION_ERRORS as error:
             if not start:
                 problem = "empty"
@@ -168,12 +168,12 @@ def _verify_tensor_checksums(archive: zipfile.ZipFile) -> None:
                     pass
 
 
-def _read(archive: zipfile.ZipFile, shown: str, remote: RemoteStore | None) -> Trace:
+def _decode_archive(archive: zipfile.ZipFile, shown: str, remote: RemoteStore | None) -> Trace:
     """Validate a golden's archive and decode its trace, with its training history if it has one."""
     _require_safe_sizes(archive, shown)
     document = archive.read(_MANIFEST)
     _require_readable_manifest(document, shown)
-    trace, remote_digests = manifest.decode(document, safetensors.numpy.load(archive.read(_NUMBERS)))
+    trace, remote_digests = manifest.decode_trace(document, safetensors.numpy.load(archive.read(_NUMBERS)))
     if remote_digests and remote is None:
         raise MsprobeError(
             f"The golden {shown} keeps its tensors in a store of their own. Name that as tensor_store under "
@@ -182,15 +182,15 @@ def _read(archive: zipfile.ZipFile, shown: str, remote: RemoteStore | None) -> T
     members = set(archive.namelist())
     if any(name.startswith(_HISTORY) for name in members):
         numbers = safetensors.numpy.load(archive.read(_HISTORY + _NUMBERS))
-        trace.history = manifest.decode(archive.read(_HISTORY + _MANIFEST), numbers)[0]
+        trace.history = manifest.decode_trace(archive.read(_HISTORY + _MANIFEST), numbers)[0]
         history.require_complete(trace.history)
     _verify_tensor_checksums(archive)
 
-    def tensor(summary: Summary, dtype: str) -> Array | None:
+    def load_tensor(summary: Summary, dtype: str) -> Array | None:
         if remote is not None and summary.digest in remote_digests:
             return remote.load(summary.digest, dtype, shown)
         name = _tensor_member(summary.digest)
         return tensors.read_elements(archive.read(name), dtype) if name in members else None
 
-    trace.tensor = tensor
+    trace.tensor = load_tensor
     return trace

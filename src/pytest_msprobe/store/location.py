@@ -38,7 +38,7 @@ def golden_folder(test_file: Path, root: Path, chosen: Path | None) -> Path:
     return chosen / file_stem("/".join(test_file.parts[-3:]))
 
 
-def show(path: Path, root: Path) -> str:
+def display_path(path: Path, root: Path) -> str:
     """Spell a path for a message: relative to ``root`` where possible, and without the home folder's name."""
     if path.is_relative_to(root):
         return path.relative_to(root).as_posix()
@@ -49,6 +49,6 @@ def show(path: Path, root: Path) -> str:
     return f"~/{path.relative_to(Path.home()).as_posix()}"
 
 
-def quoted(shown: str) -> str:
-    """Quote a path from ``show`` for a shell, leaving a leading tilde for the shell to expand."""
+def shell_quote_path(shown: str) -> str:
+    """Quote a path from ``display_path`` for a shell, leaving a leading tilde for the shell to expand."""
     return f"~/{shlex.quote(shown[2:])}" if shown.startswith("~/") else shlex.quote(shown)

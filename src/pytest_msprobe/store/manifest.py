@@ -95,9 +95,9 @@ class _ArrayPacker:
         return None if array is None else self.put(array)
 
 
-def encode(trace: Trace, remote: Collection[str]) -> tuple[bytes, dict[str, Array]]:
+def encode_trace(trace: Trace, remote: Collection[str]) -> tuple[bytes, dict[str, Array]]:
     """Return the trace's manifest and its flat arrays. ``remote`` holds the digests of remote tensors."""
-    ops, value_numbers = _renumber(trace)
+    ops, value_numbers = _renumber_ops_and_values(trace)
     aliases: dict[str, list[str]] = defaultdict(list)
     for alias, digest in sorted(trace.aliases.items()):
         aliases[digest].append(alias)
@@ -131,10 +131,10 @@ def encode(trace: Trace, remote: Collection[str]) -> tuple[bytes, dict[str, Arra
     flat = {kind.name: np.concatenate(parts) for kind, parts in arrays.parts.items()}
     if any(high is not None for high, _, _ in statistics):
         flat["statistics"] = np.array(statistics, np.float64)
-    return _json(document), dict(sorted(flat.items()))
+    return _encode_json(document), dict(sorted(flat.items()))
 
 
-def _renumber(trace: Trace) -> tuple[list[Op], dict[int, int]]:
+def _renumber_ops_and_values(trace: Trace) -> tuple[list[Op], dict[int, int]]:
     """Order the ops thread by thread, and number the values by first use, so that timing changes no byte.
 
     Returns the renumbered ops, and the new number of each value that they use, by its old index.
@@ -145,7 +145,7 @@ def _renumber(trace: Trace) -> tuple[list[Op], dict[int, int]]:
     op_numbers = {old: new for new, old in enumerate(order)}
     numbers: dict[int, int] = {}
 
-    def number(index: int) -> int:
+    def assign_value_number(index: int) -> int:
         """Return a value's new number. Its parents are numbered before it."""
         todo = [] if index in numbers else [index]
         while todo:
@@ -158,15 +158,15 @@ def _renumber(trace: Trace) -> tuple[list[Op], dict[int, int]]:
     ops = []
     for index in order:
         op = trace.ops[index]
-        inputs = {slot: number(value) for slot, value in op.inputs.items()}
-        outputs = {slot: number(value) for slot, value in op.outputs.items()}
-        counted = {slot: number(value) for slot, value in op.counted.items()}
+        inputs = {slot: assign_value_number(value) for slot, value in op.inputs.items()}
+        outputs = {slot: assign_value_number(value) for slot, value in op.outputs.items()}
+        counted = {slot: assign_value_number(value) for slot, value in op.counted.items()}
         forward = None if op.forward is None else op_numbers[op.forward]
         ops.append(structs.replace(op, inputs=inputs, outputs=outputs, counted=counted, forward=forward))
     return ops, numbers
 
 
-def _json(document: _Manifest) -> bytes:
+def _encode_json(document: _Manifest) -> bytes:
     """Encode with msgspec, or with the slower json module where msgspec refuses a value."""
     try:
         return msgspec.json.encode(document)
@@ -174,8 +174,8 @@ def _json(document: _Manifest) -> bytes:
         return json.dumps(msgspec.to_builtins(document), separators=(",", ":")).encode()
 
 
-def _parse(text: bytes, kind: type[T]) -> T:
-    """Decode what ``_json`` wrote, by either of its encoders."""
+def _decode_json(text: bytes, kind: type[T]) -> T:
+    """Decode what ``_encode_json`` wrote, by either of its encoders."""
     try:
         return msgspec.json.decode(text, type=kind)
     except msgspec.DecodeError:
@@ -199,15 +199,15 @@ def _encode_summary(summary: Summary, arrays: _ArrayPacker, aliases: tuple[str, 
 
 
 def decode_header(text: bytes) -> Header:
-    return _parse(text, Header)
+    return _decode_json(text, Header)
 
 
-def decode(text: bytes, arrays: dict[str, Array]) -> tuple[Trace, set[str]]:
+def decode_trace(text: bytes, arrays: dict[str, Array]) -> tuple[Trace, set[str]]:
     """Return the trace, and the digests of those of its tensors that are in a remote store.
 
     Raises ValueError or LookupError if the parts do not fit. Older versions only lack some optional fields.
     """
-    manifest = _parse(text, _Manifest)
+    manifest = _decode_json(text, _Manifest)
     trace = Trace(manifest.ops, [], manifest.modules, manifest.options, manifest.environment)
     trace.version = manifest.version
     for entry in manifest.summaries:
@@ -229,7 +229,7 @@ def decode(text: bytes, arrays: dict[str, Array]) -> tuple[Trace, set[str]]:
 def _decode_summaries(entries: list[_Summary], arrays: dict[str, Array]) -> list[Summary]:
     """Rebuild the summaries, with their arrays cut from the golden's flat arrays."""
 
-    def take(place: _ArraySlice, length: int | None = None) -> Array:
+    def slice_stored_array(place: _ArraySlice, length: int | None = None) -> Array:
         name, start, size = place
         part = arrays[name][start : start + size]
         if start < 0 or part.shape != (size,) or length not in (None, size):
@@ -244,12 +244,14 @@ def _decode_summaries(entries: list[_Summary], arrays: dict[str, Array]) -> list
             Summary(
                 entry.digest,
                 entry.norm,
-                sketch=take(entry.sketch, length) if entry.sketch else None,
-                whole=take(entry.whole) if entry.whole else None,
+                sketch=slice_stored_array(entry.sketch, length) if entry.sketch else None,
+                whole=slice_stored_array(entry.whole) if entry.whole else None,
                 nonfinite=entry.nonfinite,
-                masked=Masked(masked.positions, masked.norm, take(masked.sketch, length)) if masked else None,
+                masked=Masked(masked.positions, masked.norm, slice_stored_array(masked.sketch, length))
+                if masked
+                else None,
                 widened=entry.widened,
-                holes=take(entry.holes, length) if entry.holes else None,
+                holes=slice_stored_array(entry.holes, length) if entry.holes else None,
             )
         )
     for index, (high, low, mean) in enumerate(arrays.get("statistics", np.empty((0, 3))).tolist()):

@@ -85,10 +85,10 @@ class RemoteStore:
             )
         cached = self._cache / f"{digest}.safetensors"
         with suppress(OSError):
-            if (found := _verified(cached.read_bytes(), digest, dtype)) is not None:
+            if (found := _read_verified_elements(cached.read_bytes(), digest, dtype)) is not None:
                 return found
         data = self._download(digest, golden)
-        if (found := _verified(data, digest, dtype)) is None:
+        if (found := _read_verified_elements(data, digest, dtype)) is None:
             raise MsprobeError(
                 f"The tensor {digest} of the golden {golden} is corrupt in the tensor_store {self._shown}: "
                 "its hash is not the golden's. Delete it there, and record again with --msprobe-golden."
@@ -116,7 +116,7 @@ class RemoteStore:
             ) from None
 
 
-def _verified(data: bytes, digest: str, dtype: str) -> Array | None:
+def _read_verified_elements(data: bytes, digest: str, dtype: str) -> Array | None:
     """Return the elements in a tensor's file, or None if they do not have this digest."""
     with suppress(ValueError):
         found = tensors.read_elements(data, dtype)

@@ -107,7 +107,7 @@ def _debugger_files(children: list[Path]) -> list[Path]:
     return sorted(files, key=lambda file: int(file.stem.partition(".part")[2] or 0))
 
 
-def _number(pattern: re.Pattern[str], name: str) -> int | None:
+def _number_in_name(pattern: re.Pattern[str], name: str) -> int | None:
     """Return the number in a name such as "step3", or None if the name does not match or has none."""
     found = pattern.fullmatch(name)
     return int(found[1]) if found and found[1] else None
@@ -134,16 +134,16 @@ class _RunFinder:
             raise MsprobeError(f"{shown} does not exist. {_REMEDY}")
         if path.suffix == ".json":
             return StoredRun(shown, [self._dump_part(path)], one_step=True, one_rank=True)
-        step = _number(_STEP_FOLDER, path.parent.name)
+        step = _number_in_name(_STEP_FOLDER, path.parent.name)
         if step is not None and _DEBUGGER_FILE.fullmatch(path.stem):
-            part = RunFile(_number(_DEBUGGER_FILE, path.stem), step, path)
+            part = RunFile(_number_in_name(_DEBUGGER_FILE, path.stem), step, path)
             return StoredRun(shown, [part], one_step=True, one_rank=True)
         return dataclasses.replace(self._run_of_goldens(shown, files), one_rank=path.exists())
 
     def _run_in_folder(self, path: Path) -> StoredRun:
         """Return the run in a folder of steps, of one step, of one process or of goldens."""
         shown = self._show(path)
-        numbered = [(_number(_STEP_FOLDER, child.name), child) for child in path.iterdir()]
+        numbered = [(_number_in_name(_STEP_FOLDER, child.name), child) for child in path.iterdir()]
         steps = sorted((step, child) for step, child in numbered if step is not None)
         own_parts = self._process_parts(path)
         if steps:
@@ -151,7 +151,7 @@ class _RunFinder:
                 part for step, child in steps if child.is_dir() for part in self._step_parts(child, step)
             ]
         else:
-            parts = own_parts or self._step_parts(path, _number(_STEP_FOLDER, path.name) or 0)
+            parts = own_parts or self._step_parts(path, _number_in_name(_STEP_FOLDER, path.name) or 0)
         if parts:
             return StoredRun(shown, parts, self._notes, one_step=not steps, one_rank=bool(own_parts))
         if goldens := sorted(path.glob(f"*{SUFFIX}")):
@@ -175,8 +175,8 @@ class _RunFinder:
     def _dump_part(file: Path) -> RunFile:
         """Return a dump's JSON file with the rank and step that its folders' names give."""
         return RunFile(
-            _number(_PROCESS_FOLDER, file.parent.name),
-            _number(_STEP_FOLDER, file.parent.parent.name) or 0,
+            _number_in_name(_PROCESS_FOLDER, file.parent.name),
+            _number_in_name(_STEP_FOLDER, file.parent.parent.name) or 0,
             file,
         )
 
@@ -197,7 +197,7 @@ class _RunFinder:
                 f"{self._show(folder)} holds both {processes[0].name} and {recorded[0].name}, which are "
                 "of two runs. Name one of them."
             )
-        parts = [RunFile(_number(_DEBUGGER_FILE, file.stem), step, file) for file in recorded]
+        parts = [RunFile(_number_in_name(_DEBUGGER_FILE, file.stem), step, file) for file in recorded]
         parts += [part._replace(step=step) for process in processes for part in self._process_parts(process)]
         if any(part.rank is not None for part in parts):
             if any(part.rank is None for part in parts):

@@ -22,7 +22,7 @@ _CHUNK_BYTES = 4 << 20
 _QUEUED_CHUNKS = 8
 
 
-def _header(flat: Array) -> bytes:
+def _safetensors_header(flat: Array) -> bytes:
     """Return the safetensors header for a file that holds only this flat array.
 
     The library would copy the tensor twice to put these bytes before it. It has no name for some fp8 types,
@@ -76,7 +76,7 @@ class TensorWriter:
             )
             self._thread.start()
         self.digests.add(digest)
-        header = _header(flat)
+        header = _safetensors_header(flat)
         data = flat.view(np.uint8)
         self._queue.put((digest, len(header) + len(data)))
         self._queue.put(header + data[:_CHUNK_BYTES].tobytes())

@@ -95,7 +95,7 @@ def estimate_norm(sketch: Array) -> float:
     return norm(sketch.astype(np.float64)) / (VARIANCE * float(np.sqrt(sketch.size)))
 
 
-def _blocks(flat: Array, working_dtype: str) -> Iterator[tuple[int, Array]]:
+def _split_into_blocks(flat: Array, working_dtype: str) -> Iterator[tuple[int, Array]]:
     """Yield each block's number, and its elements in the working dtype."""
     for block, start in enumerate(range(0, flat.size, BLOCK * WIDTH)):
         yield block, flat[start : start + BLOCK * WIDTH].astype(working_dtype, copy=False)
@@ -108,7 +108,7 @@ def _as_rows(part: Array) -> Array:
     return part.reshape(-1, WIDTH)
 
 
-def _project(rows: Array, block: int) -> Array:
+def _sketch_block(rows: Array, block: int) -> Array:
     """Return one block's contribution to the sketch. The sketch is the sum over all blocks."""
     # Small products keep BLAS on one thread: its pool would fight the framework's for the cores.
     stacked = rows.reshape(-1, math.gcd(len(rows), 16), WIDTH)
@@ -136,7 +136,7 @@ def _sketch_ordinary(
     """
     sketch = np.zeros(COLUMNS * DRAWS)
     total = 0.0
-    for block, part in _blocks(flat, working_dtype):
+    for block, part in _split_into_blocks(flat, working_dtype):
         rows = _as_rows(part)
         squares = float((rows[:, None, :] @ rows[:, :, None]).sum(dtype=np.float64))
         too_small_for_masks = squares < MASK_BELOW**2
@@ -144,7 +144,7 @@ def _sketch_ordinary(
             is_ordinary = squares < math.inf and part.min() > MASK_BELOW and part.max() < MASK_ABOVE
             if not is_ordinary:
                 return None
-        sketch += _project(rows, block)
+        sketch += _sketch_block(rows, block)
         total += squares
         if figures is not None:
             figures.append(_extremes_and_sum(part))
@@ -169,7 +169,7 @@ def _summarise_with_special_values(flat: Array, checksum: str) -> Summary:
     # These lists have one entry each for NaN, +inf, -inf and masks.
     counts = [0] * 4
     bitmaps = [list[Array]() for _ in range(4)]
-    for block, part in _blocks(flat, "float64"):
+    for block, part in _split_into_blocks(flat, "float64"):
         flags = np.isnan(part), part == np.inf, part == -np.inf, is_mask(part)
         at_nan, at_posinf, at_neginf, at_mask = flags
         found = [int(np.count_nonzero(flag)) for flag in flags]
@@ -177,14 +177,14 @@ def _summarise_with_special_values(flat: Array, checksum: str) -> Summary:
             counts[kind] += found[kind]
             bitmaps[kind].append(np.packbits(flag))
         if any(found[:3]):
-            nonfinite_sketch += _project(_as_rows(at_nan + 2.0 * at_posinf - at_neginf), block)
+            nonfinite_sketch += _sketch_block(_as_rows(at_nan + 2.0 * at_posinf - at_neginf), block)
         if found[3]:
             # The lowest float64 is used as a mask too. Clipping keeps sums of it finite.
             masks = np.where(at_mask, part, 0).clip(-1e290, 1e290)
-            mask_sketch += _project(_as_rows(masks), block)
+            mask_sketch += _sketch_block(_as_rows(masks), block)
             mask_norm = math.hypot(mask_norm, norm(masks))
         ordinary = np.where(at_nan | at_posinf | at_neginf | at_mask, 0, part) if any(found) else part
-        sketch += _project(_as_rows(ordinary), block)
+        sketch += _sketch_block(_as_rows(ordinary), block)
         ordinary_norm = min(math.hypot(ordinary_norm, norm(ordinary)), sys.float_info.max)
     nans, posinfs, neginfs, mask_count = counts
     nonfinite = None
@@ -215,7 +215,9 @@ def extremes_and_mean(flat: Array, dtype: str, figures: Figures | None = None) -
     """
     if not figures:
         with np.errstate(all="ignore"):
-            figures = [_extremes_and_sum(part) for _, part in _blocks(flat, _working_dtype(flat, dtype))]
+            figures = [
+                _extremes_and_sum(part) for _, part in _split_into_blocks(flat, _working_dtype(flat, dtype))
+            ]
     highs, lows, sums = zip(*figures, strict=True)
     if any(map(math.isnan, highs)):
         return math.nan, math.nan, math.nan

@@ -18,11 +18,15 @@ def join_traces(parts: Sequence[tuple[int, Trace]]) -> Trace:
     if len(parts) == 1 and not parts[0][0]:
         return first
 
-    def tensor(summary: Summary, dtype: str) -> Array | None:
+    def find_tensor_in_parts(summary: Summary, dtype: str) -> Array | None:
         found = (part.tensor(summary, dtype) for _, part in parts)
         return next((array for array in found if array is not None), None)
 
-    whole = Trace(options=first.options | {"steps": "joined"}, environment=first.environment, tensor=tensor)
+    whole = Trace(
+        options=first.options | {"steps": "joined"},
+        environment=first.environment,
+        tensor=find_tensor_in_parts,
+    )
     made: dict[Hashable, int] = {}
     parts_in_step: Counter[int] = Counter()
     for step, part in parts:

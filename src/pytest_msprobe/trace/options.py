@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from pytest_msprobe.errors import MsprobeError, require_valid, suggest
+from pytest_msprobe.errors import MsprobeError, require_valid, suggest_choice
 from pytest_msprobe.trace.patterns import Pattern, matches_module, pattern_text
 from pytest_msprobe.trace.positions import Positions, parse_positions
 from pytest_msprobe.trace.ranges import Ranges
@@ -57,31 +57,31 @@ class Options:
         names = [field.name for field in fields(cls)]
         for key in given:
             if key not in names:
-                hint = suggest(key, [*names, "name", "tolerance", *others])
+                hint = suggest_choice(key, [*names, "name", "tolerance", *others])
                 raise MsprobeError(f"Unknown option {key!r}. {hint}")
-        between = _patterns("between", given.get("between"))
+        between = _validate_patterns("between", given.get("between"))
         if len(between) not in (0, 2):
             raise MsprobeError("between= takes a first and a last name, as in between=('fc1', 'fc2').")
         phase = given.get("phase")
         options = cls(
-            level=LEVELS[_choice("level", given.get("level", "mix"), LEVELS)],
-            store=_choice("store", given.get("store", "fingerprint"), STORES),
-            ops=_patterns("ops", given.get("ops")),
-            modules=_patterns("modules", given.get("modules")),
+            level=LEVELS[_validate_choice("level", given.get("level", "mix"), LEVELS)],
+            store=_validate_choice("store", given.get("store", "fingerprint"), STORES),
+            ops=_validate_patterns("ops", given.get("ops")),
+            modules=_validate_patterns("modules", given.get("modules")),
             between=between,
-            exclude=_patterns("exclude", given.get("exclude")),
-            phase=None if phase is None else _choice("phase", phase, PHASES),
-            tokens=_tokens(given.get("tokens")),
+            exclude=_validate_patterns("exclude", given.get("exclude")),
+            phase=None if phase is None else _validate_choice("phase", phase, PHASES),
+            tokens=_validate_token_range(given.get("tokens")),
             steps=Ranges.parse("steps", given.get("steps")),
             micro_batches=Ranges.parse("micro_batches", given.get("micro_batches")),
             ranks=Ranges.parse("ranks", given.get("ranks")),
-            tensors=_patterns("tensors", given.get("tensors")),
-            kernel_dump=_patterns("kernel_dump", given.get("kernel_dump")),
+            tensors=_validate_patterns("tensors", given.get("tensors")),
+            kernel_dump=_validate_patterns("kernel_dump", given.get("kernel_dump")),
             dropout=parse_flag("dropout", given.get("dropout", True)),
             deterministic=parse_flag("deterministic", given.get("deterministic", False)),
-            summaries=_choice("summaries", given.get("summaries", "host"), ("host", "device")),
+            summaries=_validate_choice("summaries", given.get("summaries", "host"), ("host", "device")),
             first_step=_first_step(given.get("first_step", 0)),
-            outputs=_outputs(given.get("outputs")),
+            outputs=_validate_outputs(given.get("outputs")),
             positions=parse_positions(given.get("positions")),
         )
         options._require_compatible()
@@ -143,13 +143,13 @@ def _first_step(value: Any) -> int:
     return int(value)
 
 
-def _choice(key: str, value: object, choices: Iterable[str]) -> str:
+def _validate_choice(key: str, value: object, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise MsprobeError(f"Unknown {key} {value!r}. {suggest(value, choices)}")
+        raise MsprobeError(f"Unknown {key} {value!r}. {suggest_choice(value, choices)}")
     return value
 
 
-def _patterns(key: str, value: object) -> tuple[Pattern, ...]:
+def _validate_patterns(key: str, value: object) -> tuple[Pattern, ...]:
     """Validate an option that takes one pattern or several. Sets are sorted, to keep goldens stable."""
     if value is None:
         return ()
@@ -161,15 +161,15 @@ def _patterns(key: str, value: object) -> tuple[Pattern, ...]:
     return items
 
 
-def _outputs(value: object) -> tuple[Pattern, ...]:
+def _validate_outputs(value: object) -> tuple[Pattern, ...]:
     """Validate ``outputs=``, where a number stands for a position in a tuple or list."""
     if value is None or isinstance(value, set | frozenset):
-        return _patterns("outputs", value)
+        return _validate_patterns("outputs", value)
     items = value if isinstance(value, list | tuple) else [value]
-    return _patterns("outputs", [str(item) if type(item) is int else item for item in items])
+    return _validate_patterns("outputs", [str(item) if type(item) is int else item for item in items])
 
 
-def _tokens(value: object) -> tuple[int, ...]:
+def _validate_token_range(value: object) -> tuple[int, ...]:
     """Validate ``tokens=``, a pair or a range, and return the first and the last token."""
     match value:
         case None:

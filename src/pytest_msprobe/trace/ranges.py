@@ -23,7 +23,7 @@ class Ranges:
         if given is None or not items:
             return None
         spans: list[tuple[int, int]] = []
-        for first, last in sorted(span for item in items for span in _spans(key, item)):
+        for first, last in sorted(span for item in items for span in _parse_spans(key, item)):
             if spans and first <= spans[-1][1] + 1:
                 first = spans[-1][0]
                 last = max(last, spans.pop()[1])
@@ -41,7 +41,7 @@ class Ranges:
         return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in self.spans)
 
 
-def _spans(key: str, item: object) -> list[tuple[int, int]]:
+def _parse_spans(key: str, item: object) -> list[tuple[int, int]]:
     """Return the spans in one item: a number, a range, or text such as "0,4-6"."""
     spans = []
     if isinstance(item, range) and item:

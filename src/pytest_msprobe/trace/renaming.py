@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec import structs
 
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.trace.records import Trace
 
 
@@ -90,5 +90,6 @@ def _require_paths(names: Iterable[str], trace: Trace, role: str, owner: str) ->
         if not any(map(_prefix_pattern(name).match, _paths_in(trace))):
             raise MsprobeError(
                 f"mapping= has the {role} {name!r}, and the {owner} has no such module or parameter. "
-                f"Keys name the model's parts, values the reference's. {suggest(name, _paths_in(trace))}"
+                "Keys name the model's parts, values the reference's. "
+                f"{suggest_choice(name, _paths_in(trace))}"
             )

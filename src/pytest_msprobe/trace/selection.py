@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.trace.options import Options
 from pytest_msprobe.trace.patterns import Pattern, matches, matches_module, pattern_text
 from pytest_msprobe.trace.positions import Positions
@@ -97,7 +97,9 @@ class Selection:
             return
         for pattern in self._options.outputs:
             if not any(matches_module(pattern, key) for key in self._returned):
-                hint = suggest(pattern_text(pattern), {key.partition(".")[0] for key in self._returned})
+                hint = suggest_choice(
+                    pattern_text(pattern), {key.partition(".")[0] for key in self._returned}
+                )
                 raise MsprobeError(
                     f"outputs={pattern_text(pattern)!r} matches nothing that was returned. {hint}"
                 )
@@ -120,7 +122,7 @@ class Selection:
             for position, pattern in enumerate(getattr(self._options, key)):
                 if (key, pattern) not in self._used:
                     where = " after the first name" if key == "between" and position else ""
-                    hint = suggest(pattern_text(pattern), seen - {"", pattern_text(pattern)})
+                    hint = suggest_choice(pattern_text(pattern), seen - {"", pattern_text(pattern)})
                     raise MsprobeError(
                         f"{key}={pattern_text(pattern)!r} matches nothing that ran{where}. {hint}"
                     )

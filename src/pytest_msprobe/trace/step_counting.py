@@ -101,7 +101,7 @@ class DualStepCount:
     def choose_updates(self) -> None:
         """Settle on counting by updates."""
         steps = self._builder.options.steps
-        self._choose(self._by_updates)
+        self._commit_to_selection(self._by_updates)
         for index, op in enumerate(self._builder.trace.ops):
             by_updates, _ = self._admitted_by(op)
             if (steps and op.scope.step not in steps) or not by_updates:
@@ -112,7 +112,7 @@ class DualStepCount:
         builder = self._builder
         ops = self._builder.trace.ops
         steps = builder.options.steps
-        self._choose(self._by_hand)
+        self._commit_to_selection(self._by_hand)
         for index, op in enumerate(ops):
             _, by_hand = self._admitted_by(op)
             if (steps and self._first_step not in steps) or not by_hand:
@@ -120,7 +120,7 @@ class DualStepCount:
         self._merger.merge(ops, self._step_end_records, self._unwanted)
         builder.step = self._first_step
 
-    def _choose(self, selection: Selection) -> None:
+    def _commit_to_selection(self, selection: Selection) -> None:
         self._builder.selection = selection
         self.is_undecided = False
 
@@ -136,10 +136,10 @@ class DualStepCount:
         if self.is_undecided:
             self.choose_updates()
         if self._unwanted:
-            _unwatch(self._builder.trace, self._unwanted, filtered=self._builder.options.filtered)
+            _mark_ops_unwatched(self._builder.trace, self._unwanted, filtered=self._builder.options.filtered)
 
 
-def _unwatch(trace: Trace, unwanted: set[int], *, filtered: bool) -> None:
+def _mark_ops_unwatched(trace: Trace, unwanted: set[int], *, filtered: bool) -> None:
     """Change the trace to what it would be if the ops with these indexes had not been watched."""
     lost = _mark_outputs_unwatched(trace, unwanted)
     changed: set[str] = set()  # the names of the tensors that a watched op has written to

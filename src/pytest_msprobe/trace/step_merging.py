@@ -26,7 +26,7 @@ def _split_name(name: str, kind: str) -> tuple[str, int, str]:
     return parts[1], int(parts[2] or 0), parts[3] or ""
 
 
-def _numbered(base: str, number: int) -> str:
+def _append_call_number(base: str, number: int) -> str:
     return f"{base}#{number}" if number else base
 
 
@@ -44,7 +44,7 @@ class StepMerger:
     def renamed(self, name: str, step: int, lane: str = "", kind: str = "op") -> str:
         """Return the name that an op would have if the earlier steps were part of its own."""
         base, number, rest = _split_name(name, kind)
-        return _numbered(base, number + self._counts_before[step]["name", lane, base]) + rest
+        return _append_call_number(base, number + self._counts_before[step]["name", lane, base]) + rest
 
     def merge(self, ops: list[Op], step_end_records: Collection[int], unwanted: set[int]) -> None:
         """Move the ops to the first step, in place.
@@ -64,13 +64,13 @@ class StepMerger:
             if index in step_end_records and (last[base] != index or base.endswith(".grad.final")):
                 unwanted.add(index)
             elif index not in unwanted:
-                op.name = _numbered(base, counts[base])
+                op.name = _append_call_number(base, counts[base])
                 counts[base] += 1
         numbered_in = [(op if op.forward is None else ops[op.forward]).scope.step for op in ops]
         for op, step in zip(ops, numbered_in, strict=True):
-            self._move(op, step)
+            self._move_op_to_merged_step(op, step)
 
-    def _move(self, op: Op, numbered_in: int) -> None:
+    def _move_op_to_merged_step(self, op: Op, numbered_in: int) -> None:
         """Move one op. ``numbered_in`` is the step in which it, or its forward op, got its number."""
         scope = op.scope
         old_name = op.name

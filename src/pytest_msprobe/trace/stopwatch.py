@@ -83,13 +83,13 @@ class Stopwatch:
         thread = self._thread
         thread.depth += 1
         if thread.depth == 1:
-            thread.latest = TimeSpan(thread.resumed, self._now(), thread.id)
+            thread.latest = TimeSpan(thread.resumed, self._time_after_device_wait(), thread.id)
 
     def __exit__(self, *_: object) -> None:
         thread = self._thread
         thread.depth -= 1
         if not thread.depth:
-            thread.resumed = self._now()
+            thread.resumed = self._time_after_device_wait()
             for stopwatch in self._running:
                 stopwatch.ours.append(TimeSpan(thread.latest.end, thread.resumed, thread.id))
 
@@ -98,7 +98,7 @@ class Stopwatch:
         """Whether this thread is doing the plugin's own work."""
         return self._thread.depth > 0
 
-    def _now(self) -> int:
+    def _time_after_device_wait(self) -> int:
         """Return the time, after waiting for the device if that is needed."""
         if self.wait is not None:
             try:

@@ -46,7 +46,7 @@ def final_results(trace: Trace) -> set[int]:
     return _result_values(trace) - consumed_values(trace)
 
 
-def results(trace: Trace) -> list[OpOutput]:
+def result_record_outputs(trace: Trace) -> list[OpOutput]:
     """Return every output of every record of a result."""
     records = ((index, op) for index, op in enumerate(trace.ops) if op.kind in RESULTS)
     return [

@@ -49,7 +49,7 @@ def recorded(path, model, step, **options):
 def against(path, model, step, **options):
     torch.compiler.reset()
     setup = dataclasses.replace(setup_for(Options.parse(options), None), follow_up=follow_up)
-    return report_of(golden.judge(model, setup, path, Baseline(), strict=False), step)
+    return report_of(golden.make_judging_check(model, setup, path, Baseline(), strict=False), step)
 
 
 def culprit(report):

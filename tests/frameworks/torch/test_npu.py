@@ -106,7 +106,7 @@ import os
 from pytest_msprobe import errors, frameworks
 for _ in range(2):
     try:
-        frameworks.require()
+        frameworks.require_framework_for()
     except errors.MsprobeError as error:
         print(error)
 assert {AUTOLOAD!r} not in os.environ
@@ -124,12 +124,12 @@ def test_a_device_that_comes_late_is_seeded(tmp_path):
     source = """
 import sys, torch
 from pytest_msprobe.frameworks.torch import devices, environment
-with environment.seeded() as seed, environment.deterministic():
+with environment.seeded() as seed, environment.deterministic_kernels():
     seed(7)
-    assert devices.unavailable("cpu") is None and "torch_npu" not in environment.describe()
+    assert devices.unavailable("cpu") is None and "torch_npu" not in environment.describe_environment()
     assert "torch_npu" not in sys.modules
     assert devices.unavailable("npu") is None
-    assert "torch_npu" not in environment.describe() and not torch.npu.is_initialized()
+    assert "torch_npu" not in environment.describe_environment() and not torch.npu.is_initialized()
     first = torch.rand(4, device="npu")
     seed(7)
     assert torch.equal(first, torch.rand(4, device="npu"))
@@ -139,9 +139,13 @@ with environment.seeded() as seed, environment.deterministic():
 
 @without_torch_npu
 def test_without_an_npu(tmp_path):
-    assert (npu.saturates(), npu.overflowed(), npu.private_format(torch.ones(1))) == (False, False, None)
+    assert (npu.clamps_on_overflow(), npu.is_overflow_flag_set(), npu.private_format(torch.ones(1))) == (
+        False,
+        False,
+        None,
+    )
     assert [devices.has_float64(torch.device(name)) for name in ("cpu", "cuda", "mps")] == [True, True, False]
-    with environment.deterministic():
+    with environment.deterministic_kernels():
         assert "CLOSE_MATMUL_K_SHIFT" not in os.environ
     with pytest.raises(MsprobeError, match="torch_npu is not loaded"), npu.kernel_dump(tmp_path):
         pass
@@ -197,18 +201,18 @@ class TestAdapter:
     def test_determinism_is_undone(self, monkeypatch):
         monkeypatch.setenv("HCCL_DETERMINISTIC", "strict")
         before = dict(os.environ)
-        with environment.deterministic():
+        with environment.deterministic_kernels():
             assert (os.environ["HCCL_DETERMINISTIC"], os.environ["CLOSE_MATMUL_K_SHIFT"]) == ("strict", "1")
         assert dict(os.environ) == before
 
     def test_overflow(self, monkeypatch):
         x = torch.full((2,), 6e4, dtype=torch.float16, device="npu")
         x + x
-        assert (npu.saturates(), npu.overflowed()) == (False, False)
+        assert (npu.clamps_on_overflow(), npu.is_overflow_flag_set()) == (False, False)
         monkeypatch.setenv("INF_NAN_MODE_FORCE_DISABLE", "1")
-        assert (npu.saturates(), npu.overflowed()) == (True, False)
+        assert (npu.clamps_on_overflow(), npu.is_overflow_flag_set()) == (True, False)
         x + x
-        assert (npu.overflowed(), npu.overflowed()) == (True, True)
+        assert (npu.is_overflow_flag_set(), npu.is_overflow_flag_set()) == (True, True)
         torch.npu.clear_npu_overflow_flag()
 
     @pytest.mark.parametrize("allowed", [True, False])
@@ -218,7 +222,7 @@ class TestAdapter:
         cast = npu.to_format(x, 29)
         assert [npu.private_format(t) for t in (x, x[0], cast, cast.cpu())] == [None, None, 29, None]
         assert torch.equal(cast, x)
-        assert environment.describe()["npu internal formats"] == str(allowed)
+        assert environment.describe_environment()["npu internal formats"] == str(allowed)
 
     def test_kernel_dump(self, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
@@ -269,7 +273,7 @@ class TestAdapter:
         monkeypatch.setenv("INF_NAN_MODE_FORCE_DISABLE", "1")
         monkeypatch.setenv("ASCEND_HOME_PATH", "/somewhere")
         torch.npu.init()
-        facts = environment.describe()
+        facts = environment.describe_environment()
         expected = {
             "torch_npu": sys.modules["torch_npu"].__version__,
             "cann": "8.5.0",

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pytest_msprobe.tools.explain.known_failures import advice_for, table
+from pytest_msprobe.tools.explain.known_failures import advice_for, load_known_failures
 from tests.support.project import ROOT
 
 X = torch.ones(4, 8)
@@ -203,7 +203,7 @@ ASCEND = {
 
 
 def test_entries_that_need_hardware_say_so(cli, explain):
-    assert set(ASCEND) == {known.id for known in table() if known.basis != "provoked"}
+    assert set(ASCEND) == {known.id for known in load_known_failures() if known.basis != "provoked"}
     for name, line in ASCEND.items():
         assert ids(explain(line))[0] == name
         assert "not seen it on hardware" in cli("explain", "run.log", code=1).out
@@ -360,7 +360,7 @@ def test_what_is_no_log_is_refused(cli):
 
 def test_manual_lists_every_entry_and_shows_real_output(cli, explain):
     page = (ROOT / "docs/reference/known-failures.md").read_text("utf-8")
-    for known in table():
+    for known in load_known_failures():
         assert f"| `{known.id}` | {known.title} | {known.stage} | {known.basis} |" in page
     explain(log_of(raised(whole(lambda x: x + 1, lambda graph, inputs: ValuePack() % 2))))
     guide = (ROOT / "docs/guides/explain.md").read_text("utf-8")

@@ -10,7 +10,7 @@ from pytest_msprobe.frameworks.optimizers import UpdateSettings
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.tools.monitor.alarms import Alarms
 from pytest_msprobe.tools.monitor.log import SampleLog
-from pytest_msprobe.tools.monitor.samples import measure
+from pytest_msprobe.tools.monitor.samples import compute_tensor_stats
 from pytest_msprobe.tools.monitor.stalls import StallDetector, find_empty_moment
 from pytest_msprobe.tools.monitor.updates import UpdateWatcher
 
@@ -36,7 +36,7 @@ def new_log(weights=None, *, optimized=()):
 
 def add(log, kind, name, value):
     array = full(value)
-    return log.add(log.make_sample(kind, name, log.gradient_place(name), array, measure(array)))
+    return log.add(log.make_sample(kind, name, log.gradient_place(name), array, compute_tensor_stats(array)))
 
 
 def faults(log):
@@ -109,9 +109,9 @@ def test_huge_and_nonfinite_values(value, expected):
 
 
 def test_masks_are_left_out_of_the_statistics_and_large_values_are_not():
-    assert measure(np.float32([1, -10_000, -np.inf]), masks=True).peak == 1
-    assert measure(np.float32([1, -5000]), masks=True).peak == 5000
-    assert measure(np.float32([1e6, -2e6]), masks=True).peak == 2e6
+    assert compute_tensor_stats(np.float32([1, -10_000, -np.inf]), masks=True).peak == 1
+    assert compute_tensor_stats(np.float32([1, -5000]), masks=True).peak == 5000
+    assert compute_tensor_stats(np.float32([1e6, -2e6]), masks=True).peak == 2e6
 
 
 @pytest.mark.parametrize(

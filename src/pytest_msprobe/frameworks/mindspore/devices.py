@@ -19,13 +19,13 @@ _KINDS = {"CPU": "cpu", "Ascend": "npu", "GPU": "cuda"}
 _HF32_FAMILIES = {"matmul": re.compile(r"matmul|linear|^b?mm$"), "conv": re.compile("conv")}
 
 
-def _target() -> str:
+def _current_device_target() -> str:
     return str(settings.get_param(native.ms_ctx_param.device_target))
 
 
 def current() -> str:
     """Return the kind of device that ops now run on: ``cpu``, ``npu`` or ``cuda``."""
-    return _KINDS[_target()]
+    return _KINDS[_current_device_target()]
 
 
 def is_device(name: str) -> bool:
@@ -57,7 +57,7 @@ def on(name: str) -> Iterator[None]:
     if reason := unavailable(name):
         raise MsprobeError(reason)
     kind, _, index = name.lower().partition(":")
-    before = _target()
+    before = _current_device_target()
     target = TARGETS[kind]
     if index and target != "CPU":
         try:

@@ -54,7 +54,7 @@ def _seed_only_mindspore(set_seed: Callable[[int], None], number: int) -> None:
     np.random.set_state(states[1])
 
 
-def _seed(number: int) -> None:
+def _seed_mindspore(number: int) -> None:
     _seed_only_mindspore(ms.set_seed, number)
     _set_generator(number, 0)
 
@@ -78,7 +78,7 @@ def seeded() -> Iterator[Callable[[int], None]]:
     with _preserved_generators(), ExitStack() as stack:
         stack.enter_context(private.global_seed_preserved())
         stack.callback(_seed_only_mindspore, ms.dataset.config.set_seed, ms.dataset.config.get_seed())
-        yield _seed
+        yield _seed_mindspore
 
 
 @contextmanager
@@ -139,7 +139,7 @@ def make_deterministic() -> None:
         ms.set_deterministic(True)
 
 
-def describe() -> dict[str, str]:
+def describe_machine() -> dict[str, str]:
     """Return the facts about this machine that a golden stores.
 
     Only listed variables are included: a golden is committed, and must not carry the whole environment.

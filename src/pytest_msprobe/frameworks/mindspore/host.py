@@ -69,7 +69,7 @@ def tensor(array: Array) -> Tensor:
     return ms.Tensor(np.array(in_plain_dtype(array), order="C"), dtype_of(array.dtype.name))
 
 
-def clear(blank: Tensor) -> None:
+def fill_with_zeros(blank: Tensor) -> None:
     """Fill a tensor with zeros, if it has elements and memory for them."""
     if is_numeric(blank) and blank.size and str(blank.device).lower() != "meta":
         blank.copy_(tensor(np.zeros(blank.shape, numpy_dtype(dtype_name(blank.dtype)))))

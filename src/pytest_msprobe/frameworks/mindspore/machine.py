@@ -15,7 +15,7 @@ def survey() -> Iterator[tuple[str, dict[str, str]]]:
     A golden that has the key among its facts has the whole group. No golden has the group whose key is
     empty.
     """
-    facts = environment.describe()
+    facts = environment.describe_machine()
     on_device = {key: facts.pop(key) for key in list(facts) if key.startswith("npu ")}
     yield "mindspore", facts
     if on_device:

@@ -210,13 +210,15 @@ class Primitive:
             flat = args
         count = len(flat) - len(kind.settings)
         if kind.passes_settings and kind.settings and count >= 0:
-            settings = {key: _decoded(key, v) for key, v in zip(kind.settings, flat[count:], strict=True)}
+            settings = {
+                key: _decode_enum_argument(key, v) for key, v in zip(kind.settings, flat[count:], strict=True)
+            }
         else:
             count = len(flat)
             settings = {} if instance is None else dict(instance.init_attrs)
         names = kind.operands if kind.operands and len(kind.operands) == count else [""] * count
         operands = {
-            str(n): _decoded(key, v) if type(v) is int else v
+            str(n): _decode_enum_argument(key, v) if type(v) is int else v
             for n, (key, v) in enumerate(zip(names, flat, strict=False))
         }
         return cls(kind, settings, operands, instance)
@@ -238,10 +240,10 @@ class Primitive:
         given = [arguments.pop(key) for key in _SEED_ARGUMENTS if key in arguments]
         arrays = (host.array(self.operands[slot]) for slot in slots)
         given += [array.tolist() for array in arrays if array is not None]
-        return nests.hashed(repr(given))[2:-1], slots
+        return nests.hash_private_text(repr(given))[2:-1], slots
 
 
-def _decoded(key: str, value: Any) -> Any:
+def _decode_enum_argument(key: str, value: Any) -> Any:
     """Turn a number back into the dtype or the word that the user gave for this argument."""
     return _choices_by_number(key).get(value, value) if type(value) is int else value
 
@@ -265,7 +267,7 @@ def arguments_as_json(arguments: Mapping[str, Any], native: bool) -> dict[str, A
 
     ``native`` says that the op is MindSpore's own, so that its text arguments hold nothing private.
     """
-    found = {key: _literal(value, native) for key, value in sorted(arguments.items())}
+    found = {key: _argument_to_json(value, native) for key, value in sorted(arguments.items())}
     return {key: literal for key, literal in found.items() if not _is_only_tensors(literal)}
 
 
@@ -275,24 +277,25 @@ def _is_only_tensors(literal: Any) -> bool:
     return bool(literal == "<tensor>")
 
 
-def _literal(value: Any, native: bool) -> Any:
+def _argument_to_json(value: Any, native: bool) -> Any:
     """Convert one argument to JSON. Unless the op is ``native``, text that may be private is hashed."""
     if value is None or type(value) in (int, bool):
         return value
     if isinstance(value, host.TENSOR):
         return "<tensor>"
     if isinstance(value, np.number | np.bool_):
-        return _literal(value.item(), native)
+        return _argument_to_json(value.item(), native)
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, list | tuple):
-        items = [_literal(item, native) for item in value]
-        return items if len(items) <= _LONGEST_LIST else nests.hashed(repr(items))
+        items = [_argument_to_json(item, native) for item in value]
+        return items if len(items) <= _LONGEST_LIST else nests.hash_private_text(repr(items))
     if isinstance(value, str):
-        return value if native or nests.HARMLESS_TEXT.fullmatch(value) else nests.hashed(value)
+        return value if native or nests.HARMLESS_TEXT.fullmatch(value) else nests.hash_private_text(value)
     if isinstance(value, slice):
         parts = (
-            "" if part is None else _literal(part, native) for part in (value.start, value.stop, value.step)
+            "" if part is None else _argument_to_json(part, native)
+            for part in (value.start, value.stop, value.step)
         )
         return f"<{':'.join(map(str, parts))}>"
     if isinstance(value, ms.Type):

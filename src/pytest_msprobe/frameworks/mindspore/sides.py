@@ -39,16 +39,16 @@ class _Copier:
         """Return the copy of a tensor, a cell or a jit function, and any other value as it is."""
         if id(value) not in self._copies:
             if isinstance(value, nn.Cell):
-                self._copies[id(value)] = self._cell(value)
+                self._copies[id(value)] = self._copy_cell(value)
             elif host.is_numeric(value):
-                self._copies[id(value)] = self._tensor(value)
+                self._copies[id(value)] = self._copy_tensor(value)
             elif isinstance(value, FunctionType) and hasattr(value, "__wrapped_by_jit__"):
                 settings = inspect.getclosurevars(value).nonlocals["jit_config"].jit_config_dict
                 chosen = {key: settings[key] for key in ("jit_level", "backend") if settings.get(key)}
                 self._copies[id(value)] = ms.jit(with_copies(inspect.unwrap(value), self.copy_of), **chosen)
         return self._copies.get(id(value), value)
 
-    def _tensor(self, old: Tensor) -> Tensor:
+    def _copy_tensor(self, old: Tensor) -> Tensor:
         array = host.read(old)
         floating = host.is_float_array(array) and array.dtype.kind != "c"
         new = host.tensor(array.astype(numpy_dtype(self._dtype)) if self._dtype and floating else array)
@@ -57,7 +57,7 @@ class _Copier:
             self.parameters.append(new)
         return new
 
-    def _cell(self, cell: Any) -> Any:
+    def _copy_cell(self, cell: Any) -> Any:
         """Copy a cell's tensors, and then the cell around those copies."""
         for _, inner in copies.cells_in(cell):
             for value in (*copies.own_parameters(inner).values(), *vars(inner).values()):
@@ -86,7 +86,7 @@ def prepare(
         model = copier.copy_of(model)
     else:
         model = with_copies(model, copier.copy_of)
-    given = nests.rebuild(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: copier.copy_of(leaf))
+    given = nests.map_leaves(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: copier.copy_of(leaf))
     weights = [parameter for parameter in copier.parameters if parameter.requires_grad]
     floats = {slot: t for slot, t in host.tensors_in(given, "").items() if host.is_float_tensor(t)}
 
@@ -95,7 +95,7 @@ def prepare(
         if backward:
             _backpropagate(model, given, {} if weights else floats, weights, backward, recorder)
         else:
-            recorder.run(model, *nests.split(given))
+            recorder.run(model, *nests.split_args_and_kwargs(given))
 
     return copier.cells[0] if len(copier.cells) == 1 else copier.cells, step
 
@@ -104,20 +104,20 @@ def indexed(tensor: Tensor, index: object) -> Tensor:
     return tensor[index]
 
 
-def differentiated(
+def run_op_with_backward(
     op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cotangents: Cotangents
 ) -> None:
     """Call an op on copies of its arguments, and run its backward pass if a parameter needs that."""
     __tracebackhide__ = True
     copier = _Copier()
     given = run_unwatched(
-        lambda: nests.rebuild(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: copier.copy_of(leaf))
+        lambda: nests.map_leaves(nests.by_name(tuple(args), kwargs), "", lambda _, leaf: copier.copy_of(leaf))
     )
     weights = [parameter for parameter in copier.parameters if parameter.requires_grad]
     if weights:
         _backpropagate(op, given, {}, weights, cotangents)
     else:
-        positional, keywords = nests.split(given)
+        positional, keywords = nests.split_args_and_kwargs(given)
         op(*positional, **keywords)
 
 
@@ -147,7 +147,9 @@ def _backpropagate(
     def forward(*tensors: Tensor) -> Any:
         """Call the model, return its outputs that have gradients, and draw a gradient for each."""
         __tracebackhide__ = True
-        args, kwargs = nests.split(nests.rebuild(given, "", dict(zip(inputs, tensors, strict=True)).get))
+        args, kwargs = nests.split_args_and_kwargs(
+            nests.map_leaves(given, "", dict(zip(inputs, tensors, strict=True)).get)
+        )
         result = recorder.run(model, args, kwargs) if recorder else Returned(model(*args, **kwargs))
         returned = host.tensors_in(result.value, "out", objects=1)
         outputs = {slot: tensor for slot, tensor in returned.items() if result.counts(slot)}
@@ -179,9 +181,9 @@ def _backpropagate_graph(
     A graph takes its outputs' gradients together with its inputs, so another copy runs first to show their
     shapes.
     """
-    args, kwargs = nests.split(given)
+    args, kwargs = nests.split_args_and_kwargs(given)
     result = run_unwatched(lambda: _Copier().copy_of(cell)(*args, **kwargs))
     grads = _output_gradients(host.tensors_in(result, "out"), cotangents)
-    sens = nests.rebuild(result, "", lambda _, leaf: next(grads) if host.is_numeric(leaf) else leaf)
+    sens = nests.map_leaves(result, "", lambda _, leaf: next(grads) if host.is_numeric(leaf) else leaf)
     operation = ops.GradOperation(get_all=not weights, get_by_list=bool(weights), sens_param=True)
     operation(cell, ms.ParameterTuple(weights) if weights else None)(*args, *kwargs.values(), sens)

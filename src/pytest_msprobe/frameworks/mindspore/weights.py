@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from pytest_msprobe.frameworks.mindspore import copies, host
-from pytest_msprobe.frameworks.mindspore.capture.cells import roots
+from pytest_msprobe.frameworks.mindspore.capture.cells import root_models_by_path
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.protocol import Weight
 from pytest_msprobe.judge.run.port.dialects import is_statistic
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
 
-def _cells(model: object) -> Iterator[tuple[str, Any]]:
-    for prefix, root in roots(model).items():
+def _named_cells(model: object) -> Iterator[tuple[str, Any]]:
+    for prefix, root in root_models_by_path(model).items():
         yield from copies.cells_in(root, prefix)
 
 
 def _named_parameters(model: object) -> Iterator[tuple[str, Tensor, Any]]:
     """Yield each parameter with its dotted name and its cell, once for each name that it has."""
-    for path, cell in _cells(model):
+    for path, cell in _named_cells(model):
         for key, parameter in copies.own_parameters(cell).items():
             yield f"{path}.{key}".lstrip("."), parameter, cell
 
@@ -54,7 +54,7 @@ def dropouts(model: object) -> dict[str, float]:
     """Return the rate of each of MindSpore's own dropout cells, by its path."""
     return {
         path: 1 - cell.keep_prob if cell.p is None else cell.p
-        for path, cell in _cells(model)
+        for path, cell in _named_cells(model)
         if type(cell).__module__.startswith("mindspore")
         and "Dropout" in type(cell).__name__
         and hasattr(cell, "p")
@@ -63,7 +63,7 @@ def dropouts(model: object) -> dict[str, float]:
 
 def training(model: object, mode: bool | None = None) -> bool | None:
     """Return whether the model was in training mode, and set that to ``mode`` if one is given."""
-    found = list(roots(model).values())
+    found = list(root_models_by_path(model).values())
     before = bool(found[0].training) if found else None
     if mode not in (None, before):
         for root in found:

@@ -25,11 +25,11 @@ def tensor_attributes(
         own = vars(module)
         names = [name for name in own.keys() - stock if issubclass(type(own[name]), kinds)]
         for name in sorted(names):
-            if tensors := dict(_tensors(own[name], "value", tensor_type, _MAX_DEPTH)):
+            if tensors := dict(_find_nested_tensors(own[name], "value", tensor_type, _MAX_DEPTH)):
                 yield path, name, tensors
 
 
-def _tensors(value: Any, slot: str, tensor_type: type, depth: int) -> Iterator[tuple[str, Any]]:
+def _find_nested_tensors(value: Any, slot: str, tensor_type: type, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, tensor_type):
         yield slot, value
     elif depth and isinstance(value, _NESTS) and not _is_table(value):
@@ -38,7 +38,7 @@ def _tensors(value: Any, slot: str, tensor_type: type, depth: int) -> Iterator[t
         else:
             items = list(enumerate(value))
         for key, item in items:
-            yield from _tensors(item, f"{slot}.{key}", tensor_type, depth - 1)
+            yield from _find_nested_tensors(item, f"{slot}.{key}", tensor_type, depth - 1)
 
 
 def _is_table(nest: Any) -> bool:

@@ -53,7 +53,9 @@ class _Proxy:
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return operator.getitem, ((self.__wrapped__,), 0)
 
-    def _call(self, module: Any, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_through_listener(
+        self, module: Any, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         __tracebackhide__ = True
         for listener in self._listeners:
             if listener.wants_method(module):
@@ -71,7 +73,9 @@ class _ClassMethod(_Proxy):
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        return self._call(module, self.__wrapped__.__get__(module, type(module)), args, kwargs)
+        return self._call_through_listener(
+            module, self.__wrapped__.__get__(module, type(module)), args, kwargs
+        )
 
 
 class _InstanceMethod(_Proxy):
@@ -83,7 +87,7 @@ class _InstanceMethod(_Proxy):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        return self._call(self._module, self.__wrapped__, args, kwargs)
+        return self._call_through_listener(self._module, self.__wrapped__, args, kwargs)
 
 
 @contextmanager

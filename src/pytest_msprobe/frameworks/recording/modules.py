@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple
 
 from msgspec import structs
 
-from pytest_msprobe.frameworks.recording.names import dotted
+from pytest_msprobe.frameworks.recording.names import join_module_path
 from pytest_msprobe.frameworks.recording.op_recorder import BaseOpRecorder, Seen
 from pytest_msprobe.trace.records import Scope
 
@@ -81,7 +81,9 @@ class BaseModuleTree(ABC, Generic[Seen]):
     def _mark_boundary(self, side: str, scope: Scope, tensors: Mapping[str, Seen]) -> None:
         """Remember that the tensors are the ``input`` or ``output`` of a module, for ``gradient_arrived``."""
         if self._builder.options.level == "module":
-            boundary = _Boundary(dotted(scope.module, side), self._builder.trace.modules[scope.module], scope)
+            boundary = _Boundary(
+                join_module_path(scope.module, side), self._builder.trace.modules[scope.module], scope
+            )
             for seen in tensors.values():
                 self._boundaries.setdefault(seen.value, boundary)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 
-def dotted(path: str, name: str) -> str:
+def join_module_path(path: str, name: str) -> str:
     """Join a module's path and a name inside it. The path of a sole model is empty."""
     return f"{path}.{name}".lstrip(".")
 

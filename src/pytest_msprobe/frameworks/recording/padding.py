@@ -89,10 +89,10 @@ class Padding:
     def counted(self, slot: str, shape: Shape, *, inner: bool) -> Array | None:
         """Return a mask that broadcasts to a float output and is false at padding. None if all counts."""
         if (slot, shape, inner) not in self._masks:
-            self._masks[slot, shape, inner] = self._mask(slot, shape, inner=inner)
+            self._masks[slot, shape, inner] = self._mask_of_real_positions(slot, shape, inner=inner)
         return self._masks[slot, shape, inner]
 
-    def _mask(self, slot: str, shape: Shape, *, inner: bool) -> Array | None:
+    def _mask_of_real_positions(self, slot: str, shape: Shape, *, inner: bool) -> Array | None:
         """Return which positions of the output in this slot are real, or None if that cannot be told."""
         if not self.alone:
             if _OF_ENCODER.search(slot):

@@ -16,7 +16,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Returned
 from pytest_msprobe.frameworks.recording import returned
 from pytest_msprobe.frameworks.recording.methods import named_arguments
-from pytest_msprobe.frameworks.recording.names import dotted
+from pytest_msprobe.frameworks.recording.names import join_module_path
 from pytest_msprobe.frameworks.recording.op_recorder import BaseOpRecorder, OuterCall, Seen
 from pytest_msprobe.frameworks.recording.padding import Padding, find_padding
 from pytest_msprobe.trace.dtypes import FLOATS
@@ -106,7 +106,7 @@ class BaseResults(ABC, Generic[Seen]):
         kind = self.kind_of(outermost=outermost, root=root)
         if not builder.selection.in_step or (kind is None and not outermost):
             return {}
-        name = builder.name(scope, dotted(scope.module, "output"))
+        name = builder.name(scope, join_module_path(scope.module, "output"))
         # The method or compared function that has called this module directly, if there is one.
         caller = outer if outermost else None
         # A submodule that a method calls, and which has no mask among its arguments, goes by the method's.
@@ -140,7 +140,7 @@ class BaseResults(ABC, Generic[Seen]):
         enclosing = self._stack.outer
         call = OuterCall(name, compared=enclosing is not None)
         call.padding = self._ops.run_guarded(self._find_padding, path, method, args, kwargs)
-        with self._running(call):
+        with self._set_outer_call(call):
             result = method(*args, **kwargs)
         if enclosing is not None:
             enclosing.modules += call.modules
@@ -164,7 +164,7 @@ class BaseResults(ABC, Generic[Seen]):
         else:
             self._builder.name(scope, "output")  # a model that it calls must not take this name
             call.padding = self._ops.run_guarded(self._find_padding, "", function, args, kwargs)
-            with self._running(call):
+            with self._set_outer_call(call):
                 result = function(*args, **kwargs)
         if not is_model or not self._ops.run_guarded(self._has_contents, result):
             self._ops.run_guarded(
@@ -173,7 +173,7 @@ class BaseResults(ABC, Generic[Seen]):
         return Returned(result, self._latest_masks, self._builder.options.counts)
 
     @contextmanager
-    def _running(self, call: OuterCall) -> Iterator[None]:
+    def _set_outer_call(self, call: OuterCall) -> Iterator[None]:
         enclosing = self._stack.outer
         self._stack.outer = call
         try:
@@ -193,7 +193,7 @@ class BaseResults(ABC, Generic[Seen]):
             return
         if call.ran_ops or call.modules or self._computes_without_ops(result, given):
             scope = Scope(path, -1, builder.step, self._ops.lane())
-            name = builder.name(scope, dotted(path, f"{call.method}.output"))
+            name = builder.name(scope, join_module_path(path, f"{call.method}.output"))
             record = Op(name, builder.trace.modules[path], scope, "output", method=call.method)
             self._record_outer_call(record, call, result)
 

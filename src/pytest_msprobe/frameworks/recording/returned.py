@@ -19,7 +19,9 @@ from pytest_msprobe.trace.records import Array
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
-def contents(value: Any, slot: str = "out", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def walk_returned_leaves(
+    value: Any, slot: str = "out", inside: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
     """Yield each leaf with its slot. Numbers, lists of numbers and hashes of text come as new arrays.
 
     Only containers and dataclasses are opened: what another object holds is its own bookkeeping.
@@ -28,14 +30,14 @@ def contents(value: Any, slot: str = "out", inside: tuple[int, ...] = ()) -> Ite
     if (array := _as_array(value)) is not None:
         yield slot, array
         return
-    items = _items(value)
+    items = _container_items(value)
     if items is None:
         yield slot, value
         return
     if id(value) not in inside:
-        nests.deeper(len(inside))
+        nests.next_depth_or_raise(len(inside))
         for key, item in items:
-            yield from contents(item, f"{slot}.{key}", (*inside, id(value)))
+            yield from walk_returned_leaves(item, f"{slot}.{key}", (*inside, id(value)))
 
 
 def extract_arrays(
@@ -44,7 +46,7 @@ def extract_arrays(
     """Return the arrays in a result, and add to ``tensors`` those that it does not list yet."""
     arrays = {}
     listed = {id(tensor) for tensor in tensors.values()}
-    for slot, leaf in contents(result):
+    for slot, leaf in walk_returned_leaves(result):
         if isinstance(leaf, np.ndarray):
             arrays[slot] = leaf
         elif is_tensor(leaf) and id(leaf) not in listed:
@@ -52,7 +54,7 @@ def extract_arrays(
     return arrays
 
 
-def _items(value: Any) -> list[tuple[object, Any]] | None:
+def _container_items(value: Any) -> list[tuple[object, Any]] | None:
     """Return the keys and items of a container or a dataclass, or None for anything else."""
     if isinstance(value, np.ndarray):  # of text or objects
         return list(enumerate(value.reshape(-1).tolist()))
@@ -96,7 +98,7 @@ def _shape_of_list(value: Any, depth: int = 0) -> tuple[int, ...] | None:
         return None
     if all(isinstance(item, _NUMBERS) for item in value):
         return (len(value),)
-    row = _shape_of_list(value[0], nests.deeper(depth))
+    row = _shape_of_list(value[0], nests.next_depth_or_raise(depth))
     if row is None or any(_shape_of_list(item, depth + 1) != row for item in value[1:]):
         return None
     return (len(value), *row)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from pytest_msprobe.frameworks.recording.modules import BaseModuleTree
-from pytest_msprobe.frameworks.recording.names import dotted
+from pytest_msprobe.frameworks.recording.names import join_module_path
 from pytest_msprobe.frameworks.recording.op_recorder import BaseOpRecorder, Seen
 from pytest_msprobe.trace.records import Op, Scope
 
@@ -59,7 +59,7 @@ class BaseSideOutputs(ABC, Generic[Seen, Outside]):
             self._remember_attributes(path, module)
 
     def _record_attribute(self, path: str, name: str, tensors: Mapping[str, Seen]) -> None:
-        record = Op(dotted(path, name), "attribute", Scope(path, step=self._builder.step), "state")
+        record = Op(join_module_path(path, name), "attribute", Scope(path, step=self._builder.step), "state")
         self._ops.add_record(record, tensors)
 
     def _record_written(self, written: Sequence[Outside]) -> None:

@@ -23,23 +23,23 @@ class Torch:
     stored_ops = stored_ops
     connect = staticmethod(network.connect)
     joined = staticmethod(network.joined)
-    backends = staticmethod(network.backends)
-    prepare = staticmethod(sides.prepare)
+    backends = staticmethod(network.available_backends)
+    prepare = staticmethod(sides.copy_model_for_side)
     unavailable = staticmethod(devices.unavailable)
     is_device = staticmethod(devices.is_device)
-    array = staticmethod(weights.array)
-    tensor = staticmethod(weights.tensor)
-    load = staticmethod(weights.load)
-    training = staticmethod(weights.training)
-    dropouts = staticmethod(weights.dropouts)
-    weights = staticmethod(weights.weights)
+    array = staticmethod(weights.tensor_to_array)
+    tensor = staticmethod(weights.array_to_tensor)
+    load = staticmethod(weights.load_weights)
+    training = staticmethod(weights.swap_training_mode)
+    dropouts = staticmethod(weights.dropout_rate_by_path)
+    weights = staticmethod(weights.copy_weights)
 
     @staticmethod
     @contextmanager
     def global_settings(*, deterministic: bool, dropout: bool) -> Iterator[None]:
         with ExitStack() as stack:
             if deterministic:
-                stack.enter_context(environment.deterministic())
+                stack.enter_context(environment.deterministic_kernels())
             if not dropout:
                 stack.enter_context(dropout_switched_off())
             yield

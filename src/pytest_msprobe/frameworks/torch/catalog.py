@@ -15,12 +15,12 @@ from pytest_msprobe.frameworks.torch.references import UPDATES_OUT
 from pytest_msprobe.trace.op_names import canonical_op_name
 
 
-def _names(text: str) -> frozenset[str]:
+def _split_into_name_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # These ops compute nothing. Skipping them early matters: a quarter of the calls in generate() are such ops.
-_IGNORED = _names("""
+_IGNORED = _split_into_name_set("""
     size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point
     is_complex is_signed is_conj is_neg is_inference is_same_size is_set_to is_shared is_pinned is_coalesced
     get_device data_ptr const_data_ptr untyped_storage storage _typed_storage _is_view dim_order len hash
@@ -34,30 +34,32 @@ _IGNORED = _names("""
 """)
 _TORCH_NAMESPACES = re.compile(r"aten|prims?|profiler|_?c10d\w*|_dtensor")
 _OWN_PACKAGES = ("torch", "torch_npu")
-_TENSOR_PROPERTIES = _names("T mT H mH real imag")
+_TENSOR_PROPERTIES = _split_into_name_set("T mT H mH real imag")
 # These ops take Python data, so what they return is an input to the run, and no kernel's work.
-_CONSTRUCTORS = _names("tensor as_tensor asarray new_tensor from_numpy frombuffer from_dlpack")
-_UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-_VIEWS = _names("""
+_CONSTRUCTORS = _split_into_name_set("tensor as_tensor asarray new_tensor from_numpy frombuffer from_dlpack")
+_UNINITIALISED = _split_into_name_set(
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
+)
+_VIEWS = _split_into_name_set("""
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose t T mT permute expand
     expand_as narrow select slice split split_with_sizes chunk unbind detach alias as_strided movedim
     swapaxes _unsafe_view
 """)
 # The gradients of these ops do not depend on the values of their floating-point inputs.
-_LINEAR = _VIEWS | _names("""
+_LINEAR = _VIEWS | _split_into_name_set("""
     add add_ sub sub_ neg cat concat stack sum mean to float half bfloat16 type_as clone contiguous getitem
     pad repeat roll flip
 """)
 # These ops are linear too, if they are given only one tensor.
-_SCALES = _names("mul mul_ div div_ dropout")
+_SCALES = _split_into_name_set("mul mul_ div div_ dropout")
 # These ops write their first argument without reading it.
-_OVERWRITE = _names("""
+_OVERWRITE = _split_into_name_set("""
     copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_
     constant_ kaiming_uniform_ _foreach_zero_ _foreach_copy_ resize_ resize_as_
 """)
 # These ops take only the dtype, the shape or the device of their second argument.
-_IGNORES_VALUES_OF_SECOND = _names("type_as view_as reshape_as expand_as to resize_as_")
-_IGNORES_INPUT_AT_BETA_0 = _names("addmm addmv addr addbmm baddbmm")
+_IGNORES_VALUES_OF_SECOND = _split_into_name_set("type_as view_as reshape_as expand_as to resize_as_")
+_IGNORES_INPUT_AT_BETA_0 = _split_into_name_set("addmm addmv addr addbmm baddbmm")
 _RANDOM = re.compile(
     r"rand|dropout|bernoulli|normal|uniform|nomial|poisson|exponential|geometric|cauchy|gumbel|rrelu|gamma"
     r"|dirichlet|fractional|attention|lstm|gru|rnn"
@@ -148,7 +150,7 @@ def describe_any(op: Any) -> OpDescription:
         return describe_custom(owner.__name__)
     module = getattr(getattr(op, "__objclass__", op), "__module__", None) or ""
     if isinstance(op, private.OpOverload | private.OpPacket) or module.partition(".")[0] == "torch":
-        return describe(private.dispatched_op(op))
+        return describe_function(private.dispatched_op(op))
     return describe_custom(getattr(getattr(op, "func", op), "__name__", type(op).__name__))
 
 
@@ -160,7 +162,7 @@ def _running_statistics(func: Any, name: str) -> tuple[str, ...]:
     return "running_mean", "running_var", *(("1", "2") if functional else ("3", "4"))
 
 
-def _schemas(func: Any) -> list[Any]:
+def _overload_schemas(func: Any) -> list[Any]:
     if isinstance(func, private.OpOverload):
         return [private.schema_of(func)]
     return [private.schema_of(getattr(func, overload)) for overload in func.overloads()]
@@ -191,7 +193,9 @@ def is_composite_extension(func: Any) -> bool:
     """Whether it is a custom op that is written in other ops."""
     if not is_extension(func):
         return False
-    names = [".".join(filter(None, (schema.name, schema.overload_name))) for schema in _schemas(func)]
+    names = [
+        ".".join(filter(None, (schema.name, schema.overload_name))) for schema in _overload_schemas(func)
+    ]
     return all(
         private.is_dispatched(name) and private.has_kernel(name, "CompositeImplicitAutograd")
         for name in names
@@ -200,7 +204,7 @@ def is_composite_extension(func: Any) -> bool:
 
 def _describe_extension(op: Any, kernel_level: bool) -> OpDescription:
     """Describe a custom op by its schema. Its name says nothing: it may be called ``split`` or ``size``."""
-    schemas = _schemas(op)
+    schemas = _overload_schemas(op)
     name = canonical_op_name(schemas[0].name.partition("::")[2])
     writes = frozenset.intersection(*map(_written_arguments, schemas))
     if name in UPDATES_OUT:
@@ -243,12 +247,12 @@ def describe_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         with private.no_function_modes():
             chosen = private.resolve_packet(private.packet_name(packet), *args, **kwargs)
     except RuntimeError:  # No overload fits, as the call itself is about to say.
-        return describe(packet)
-    return describe(getattr(packet, chosen))
+        return describe_function(packet)
+    return describe_function(getattr(packet, chosen))
 
 
 @lru_cache(maxsize=4096)
-def describe(func: Any, kernel_level: bool = False) -> OpDescription:
+def describe_function(func: Any, kernel_level: bool = False) -> OpDescription:
     """Describe a function that a torch function mode, or with ``kernel_level`` a dispatch mode, is shown."""
     if is_extension(func):
         return _describe_extension(func, kernel_level)

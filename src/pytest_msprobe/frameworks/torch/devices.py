@@ -22,7 +22,7 @@ _VISIBILITY_VARIABLES = {
 def unavailable(name: str) -> str | None:
     """Return why the device cannot be used and what to do about it, or None if it can be used."""
     kind, _, index = name.partition(":")
-    if kind == "npu" and not npu.loaded() and (reason := _load_torch_npu()):
+    if kind == "npu" and not npu.is_imported() and (reason := _load_torch_npu()):
         return reason
     if not is_device(name):
         return (

@@ -93,7 +93,7 @@ def seeded() -> Iterator[Callable[[int], Any]]:
 
 
 @contextmanager
-def deterministic() -> Iterator[None]:
+def deterministic_kernels() -> Iterator[None]:
     """Turn on every switch and environment variable that makes kernels deterministic, within the block."""
     with ExitStack() as stack:
         was = torch.are_deterministic_algorithms_enabled()
@@ -104,7 +104,7 @@ def deterministic() -> Iterator[None]:
             stack.callback(setattr, torch.backends.cudnn, name, getattr(torch.backends.cudnn, name))
             setattr(torch.backends.cudnn, name, value)
         variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # cuBLAS is not deterministic without this.
-        if npu.loaded():
+        if npu.is_imported():
             variables |= npu.DETERMINISTIC
         for name, text in variables.items():
             if name not in os.environ:
@@ -191,7 +191,7 @@ def kernel_switches(op: str) -> tuple[str, ...]:
     return tuple(found)
 
 
-def describe() -> dict[str, str]:
+def describe_environment() -> dict[str, str]:
     """Return the facts about torch and this machine that a golden records.
 
     Only listed environment variables are included: a golden is committed, and must not carry the whole
@@ -216,7 +216,7 @@ def describe() -> dict[str, str]:
                 f"cuda {kind} precision": declared_precision(kind, name) or "float32"
                 for kind in _PRECISION_FAMILIES
             }
-        elif name == "npu" and npu.loaded():
-            facts |= npu.describe()
+        elif name == "npu" and npu.is_imported():
+            facts |= npu.describe_environment()
             variables += npu.VARIABLES
     return facts | {name: os.environ[name] for name in variables if name in os.environ}

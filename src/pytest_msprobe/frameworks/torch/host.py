@@ -31,12 +31,12 @@ def numpy_type(tensor: torch.Tensor) -> np.dtype[Any]:
     return numpy_dtype(dtype_name(tensor))
 
 
-def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+def unwrap_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Return the real tensor beneath vmap and grad transforms, or this rank's part of a distributed one."""
     while private.is_wrapped(tensor):
         tensor = private.unwrap(tensor)
     if type(tensor) not in PLAIN and (inner := private.LOCAL_PART_ATTRIBUTE.get(type(tensor).__name__)):
-        return unwrapped(getattr(tensor, inner))
+        return unwrap_tensor(getattr(tensor, inner))
     return tensor
 
 
@@ -44,9 +44,9 @@ def is_distributed(tensor: torch.Tensor) -> bool:
     return type(tensor).__name__ in private.LOCAL_PART_ATTRIBUTE
 
 
-def detached(tensor: torch.Tensor) -> torch.Tensor:
+def unwrap_and_detach(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor on the same memory, which neither keeps the graph alive nor makes autograd copy."""
-    tensor = unwrapped(tensor)
+    tensor = unwrap_tensor(tensor)
     return tensor.detach() if type(tensor) in PLAIN else tensor
 
 
@@ -94,14 +94,14 @@ class _ArrayInterface:
         }
 
 
-def extent(shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> int:
+def storage_end_index(shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> int:
     """Return the index one past the last storage element that a view touches."""
     if 0 in shape:
         return 0
     return offset + 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
-def read(tensor: torch.Tensor) -> Array | None:
+def read_as_array(tensor: torch.Tensor) -> Array | None:
     """Return a read-only view of a CPU tensor, a copy of any other, or None if it has no values to read."""
     if not is_strided(tensor):
         return _read_unusual(tensor)
@@ -113,7 +113,8 @@ def read(tensor: torch.Tensor) -> Array | None:
     if not tensor.is_cpu:
         tensor = tensor.detach().cpu()
     needed = (
-        extent(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())) * tensor.element_size()
+        storage_end_index(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        * tensor.element_size()
     )
     if private.is_zero_tensor(tensor):
         return np.zeros(tuple(tensor.shape), dtype)
@@ -125,9 +126,14 @@ def read(tensor: torch.Tensor) -> Array | None:
     return np.asarray(-array if tensor.is_neg() else array)
 
 
-def write(tensor: torch.Tensor, values: Array) -> None:
+def overwrite_values(tensor: torch.Tensor, values: Array) -> None:
     """Round the values to the tensor's dtype and write them into it, without autograd noticing."""
-    if (now := read(tensor)) is None or not is_strided(tensor) or tensor.is_conj() or tensor.is_neg():
+    if (
+        (now := read_as_array(tensor)) is None
+        or not is_strided(tensor)
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
         return
     with np.errstate(all="ignore"):
         values = values.astype(now.dtype)
@@ -149,27 +155,27 @@ def _read_unusual(tensor: Any) -> Array | None:
     if subclasses.is_placeholder(tensor):
         return None
     if tensor.layout is torch.jagged:
-        return read(getattr(tensor, private.JAGGED_VALUES))
+        return read_as_array(getattr(tensor, private.JAGGED_VALUES))
     if is_wrapper(tensor):
         return _read_wrapper_parts(subclasses.parts_of(tensor), tensor)
     if tensor.is_nested:
         return _read_concatenated(list(tensor.detach().unbind()))
     if tensor.is_quantized:
-        return read(tensor.dequantize())
+        return read_as_array(tensor.dequantize())
     tensor = tensor.detach()
     if not tensor.is_mkldnn and is_too_large_to_fill(tensor):
         if tensor.is_sparse:
             tensor = tensor.coalesce()
-        return read(tensor.values())
+        return read_as_array(tensor.values())
     if tensor.is_sparse and tensor.sparse_dim():
         return _coo_to_dense(tensor)
-    return read(tensor.to_dense())
+    return read_as_array(tensor.to_dense())
 
 
 def _coo_to_dense(sparse: torch.Tensor) -> Array | None:
     """Make a COO tensor dense in NumPy. torch would use its kernel for sparse sums, which is under test."""
-    indices = read(private.coo_indices(sparse))
-    values = read(private.coo_values(sparse))
+    indices = read_as_array(private.coo_indices(sparse))
+    values = read_as_array(private.coo_values(sparse))
     if indices is None or values is None:
         return None
     dense = np.zeros(
@@ -182,7 +188,7 @@ def _coo_to_dense(sparse: torch.Tensor) -> Array | None:
 
 def _read_concatenated(parts: list[torch.Tensor]) -> Array | None:
     """Read several tensors as one flat array, or one as it is. Returns None if any is unreadable."""
-    arrays = [array for part in parts if (array := read(part)) is not None]
+    arrays = [array for part in parts if (array := read_as_array(part)) is not None]
     if not arrays or len(arrays) < len(parts):
         return None
     return arrays[0] if len(arrays) == 1 else np.concatenate([array.reshape(-1) for array in arrays])
@@ -197,7 +203,11 @@ def _read_wrapper_parts(parts: list[torch.Tensor], wrapper: torch.Tensor) -> Arr
     if all(part.dtype == wrapper.dtype for part in parts):
         return _read_concatenated(parts)
     parts = [part if part.dtype in _DTYPE_NAMES else part.contiguous().view(torch.uint8) for part in parts]
-    arrays = [np.ascontiguousarray(array).reshape(-1) for part in parts if (array := read(part)) is not None]
+    arrays = [
+        np.ascontiguousarray(array).reshape(-1)
+        for part in parts
+        if (array := read_as_array(part)) is not None
+    ]
     if len(arrays) < len(parts):
         return None
     floats = [array for array in arrays if array.itemsize > 1 and array.dtype.kind not in "iu"]
@@ -224,8 +234,8 @@ def read_as_in_format_4(tensor: torch.Tensor) -> Array | None:
         if (array := _read_concatenated(parts)) is not None:
             return array
     elif tensor.layout is not torch.strided and not (tensor.is_sparse and is_too_large_to_fill(tensor)):
-        return read(tensor.detach().to_dense())
-    return read(tensor)
+        return read_as_array(tensor.detach().to_dense())
+    return read_as_array(tensor)
 
 
 def view_on_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:

@@ -15,7 +15,7 @@ def survey() -> Iterator[tuple[str, dict[str, str]]]:
     A golden that holds the key as one of its facts holds the whole group. The last group has the key "", and
     is in no golden.
     """
-    known = environment.describe()
+    known = environment.describe_environment()
     yield "torch", known
     others = {}
     for name in ("cuda", "xpu", "npu"):
@@ -23,7 +23,7 @@ def survey() -> Iterator[tuple[str, dict[str, str]]]:
             continue
         torch.empty(1, device=name)
         module = getattr(torch, name)
-        facts = environment.describe()
+        facts = environment.describe_environment()
         yield f"{name} device", {key: text for key, text in facts.items() if key not in known}
         known = facts
         others[f"{name} devices"] = str(module.device_count())

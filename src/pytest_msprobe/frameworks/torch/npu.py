@@ -35,37 +35,37 @@ _ORDINARY_FORMATS = {-1: "UNDEFINED", 0: "NCHW", 1: "NHWC", 2: "ND", 30: "NCDHW"
 _CUBE_PRECISIONS = {"USE_HF32": "tf32", "USE_FP16": "float16", "ALLOW_FP32_DOWN_PRECISION": "float16"}
 
 
-def loaded() -> bool:
+def is_imported() -> bool:
     """Whether torch_npu has been imported."""
     return sys.modules.get("torch_npu") is not None
 
 
 def _torch_npu() -> Any:
-    if not loaded():
+    if not is_imported():
         raise MsprobeError("This needs an npu device, but torch_npu is not loaded. Import torch_npu first.")
     return sys.modules["torch_npu"]
 
 
-def _option(name: str) -> str | None:
+def _read_option(name: str) -> str | None:
     """Read one of torch_npu's options by its private getter, since some have only a public setter."""
     value = private.npu_option(_torch_npu(), name)
     return value.decode() if value else None
 
 
-def saturates() -> bool:
+def clamps_on_overflow() -> bool:
     """Whether the device clamps at the largest number instead of giving inf. This starts the device."""
-    return loaded() and not _torch_npu().npu.utils.is_support_inf_nan()
+    return is_imported() and not _torch_npu().npu.utils.is_support_inf_nan()
 
 
-def overflowed() -> bool:
+def is_overflow_flag_set() -> bool:
     """Whether the device's saturation flag is set.
 
     Never clear the flag: a gradient scaler reads it to skip a step.
     """
-    return saturates() and bool(_torch_npu().npu.get_npu_overflow_flag())
+    return clamps_on_overflow() and bool(_torch_npu().npu.get_npu_overflow_flag())
 
 
-def wait() -> None:
+def synchronize_stream() -> None:
     """Wait until this thread's stream has finished its work.
 
     Other streams are not waited for, since a collective on one may be waiting for this rank to go on.
@@ -81,7 +81,7 @@ def graph_class() -> Any:
 
 def is_capturing() -> bool:
     """Whether the current stream is being captured into a graph."""
-    if not loaded() or graph_class() is None or not _torch_npu().npu.is_initialized():
+    if not is_imported() or graph_class() is None or not _torch_npu().npu.is_initialized():
         return False
     return bool(_torch_npu().npu.is_current_stream_capturing())
 
@@ -91,7 +91,7 @@ def private_format(tensor: torch.Tensor) -> int | None:
 
     FRACTAL_NZ, for example, is 29.
     """
-    if tensor.device.type != "npu" or not loaded():
+    if tensor.device.type != "npu" or not is_imported():
         return None
     number = int(_torch_npu().get_npu_format(tensor))
     return None if number in _ORDINARY_FORMATS else number
@@ -100,7 +100,7 @@ def private_format(tensor: torch.Tensor) -> int | None:
 def to_format(tensor: torch.Tensor, format: int) -> torch.Tensor:
     """Return a tensor of the same values in a private format, on any chip that has such formats."""
     library = _torch_npu()
-    forbidden = _option("ALLOW_INTERNAL_FORMAT") == "disable"  # This is the default from the 910B on.
+    forbidden = _read_option("ALLOW_INTERNAL_FORMAT") == "disable"  # This is the default from the 910B on.
     if forbidden:  # Otherwise the cast may only warn, and give an ordinary format.
         library.npu.config.allow_internal_format = True
     try:
@@ -146,12 +146,12 @@ def _hf32_switch(kind: str) -> tuple[str, Any, Any]:
 
 def declared_precision(kind: str) -> str | None:
     """Return the coarser type in which an NPU computes a family of float32 ops, if any."""
-    if not loaded():
+    if not is_imported():
         return None
     _, switch, cube = _hf32_switch(kind)
     if cube is not None:
         return _CUBE_PRECISIONS.get(cube.name)
-    mode = _option("ACL_PRECISION_MODE")
+    mode = _read_option("ACL_PRECISION_MODE")
     # Chips before the 910B, which are those without bfloat16, multiply in float16 unless told not to.
     if mode == "allow_fp32_to_fp16" or (mode is None and not _torch_npu().npu.is_bf16_supported()):
         return "float16"
@@ -160,18 +160,18 @@ def declared_precision(kind: str) -> str | None:
 
 def precision_switches(kind: str) -> tuple[str, ...]:
     """Return statements that give another process the present precision settings of a family of ops."""
-    if not loaded():
+    if not is_imported():
         return ()
     name, switch, cube = _hf32_switch(kind)
     found = [f"torch.npu.{name}.allow_hf32 = {switch.allow_hf32}"]
     if cube is not None:
         found.append(f"torch.npu.{name}.cube_math_type = torch.npu.CubeMathType.{cube.name}")
-    if mode := _option("ACL_PRECISION_MODE"):
+    if mode := _read_option("ACL_PRECISION_MODE"):
         found.append(f'torch.npu.set_option({{"ACL_PRECISION_MODE": "{mode}"}})')
     return tuple(found)
 
 
-def describe() -> dict[str, str]:
+def describe_environment() -> dict[str, str]:
     """Return the facts about torch_npu, CANN and their switches that a golden records."""
     library = _torch_npu()
     _, matmul, cube = _hf32_switch("matmul")
@@ -182,7 +182,7 @@ def describe() -> dict[str, str]:
         "npu matmul hf32": str(matmul.allow_hf32),
         "npu conv hf32": str(library.npu.conv.allow_hf32),
         "npu cube math type": "default" if cube is None else cube.name,
-        "npu precision mode": _option("ACL_PRECISION_MODE") or "default",
-        "npu overflow mode": "saturation" if saturates() else "inf_nan",
-        "npu internal formats": str(_option("ALLOW_INTERNAL_FORMAT") != "disable"),
+        "npu precision mode": _read_option("ACL_PRECISION_MODE") or "default",
+        "npu overflow mode": "saturation" if clamps_on_overflow() else "inf_nan",
+        "npu internal formats": str(_read_option("ALLOW_INTERNAL_FORMAT") != "disable"),
     }

@@ -89,7 +89,7 @@ class _SideCopier:
         return model
 
 
-def prepare(
+def copy_model_for_side(
     model: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -103,15 +103,15 @@ def prepare(
     copier.differentiate = bool(backward) and not any(
         p.requires_grad for m in copier.modules for p in m.parameters()
     )
-    new_args, new_kwargs = nests.rebuild((list(args), dict(kwargs)), "", copier.argument)
+    new_args, new_kwargs = nests.map_leaves((list(args), dict(kwargs)), "", copier.argument)
 
-    def step(recorder: Recorder) -> None:
+    def run_model_step(recorder: Recorder) -> None:
         __tracebackhide__ = True
         result = recorder.run(model, new_args, new_kwargs)
         if backward:
             backpropagate(result, backward)
 
-    return copier.modules[0] if len(copier.modules) == 1 else copier.modules, step
+    return copier.modules[0] if len(copier.modules) == 1 else copier.modules, run_model_step
 
 
 def copy_arguments(
@@ -129,7 +129,7 @@ def copy_arguments(
         made[key] = new.requires_grad_(old.requires_grad)
         if old.requires_grad and writes and len(made) == 1:  # Autograd forbids writing to a leaf.
             made[key] = new.clone()
-    new_args, new_kwargs = nests.rebuild(
+    new_args, new_kwargs = nests.map_leaves(
         [list(args), dict(kwargs)], "", lambda _, leaf: made.get(id(leaf), leaf)
     )
     return new_args, new_kwargs

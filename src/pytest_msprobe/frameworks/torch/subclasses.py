@@ -49,13 +49,13 @@ def holds_tensors(tensor: torch.Tensor) -> bool:
     return is_wrapper(tensor) and not is_placeholder(tensor) and bool(inner_tensors(tensor))
 
 
-def innermost(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def innermost_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yield the tensors at the bottom of a wrapper, or the tensor itself if there is nothing beneath it."""
     parts = inner_tensors(tensor) if is_wrapper(tensor) else []
     if not parts:
         yield tensor
     for part in parts:
-        yield from innermost(part)
+        yield from innermost_tensors(part)
 
 
 def memory_of(tensor: torch.Tensor) -> int:
@@ -80,7 +80,7 @@ class _ReadTracker(private.DispatchMode):  # type: ignore[misc]
         return func(*args, **kwargs or {})
 
 
-def _dequantized(wrapper: torch.Tensor) -> torch.Tensor | None:
+def _try_own_dequantize(wrapper: torch.Tensor) -> torch.Tensor | None:
     """Return the result of the class's own ``dequantize``, or None if it has none."""
     if type(wrapper).dequantize is torch.Tensor.dequantize:
         return None
@@ -101,7 +101,7 @@ def _copied_into_plain(wrapper: torch.Tensor) -> torch.Tensor | None:
 
 # The ways to turn a wrapper into a plain tensor, in the order in which they are tried.
 _CONVERSIONS: tuple[Callable[[torch.Tensor], torch.Tensor | None], ...] = (
-    _dequantized,
+    _try_own_dequantize,
     lambda wrapper: wrapper.cpu(),
     lambda wrapper: wrapper.to("cpu", copy=True),
     _copied_into_plain,
@@ -151,10 +151,10 @@ def plain_form(wrapper: torch.Tensor) -> torch.Tensor | None:
 def fill_uninitialised(wrapper: torch.Tensor) -> None:
     """Fill a wrapper that ``empty`` has made with one number, so that its junk is not recorded."""
 
-    def fill() -> None:
+    def fill_with_constant() -> None:
         with suppress(Exception), torch.inference_mode(wrapper.is_inference()), torch.no_grad():
             wrapper.fill_(
                 _FLOAT_FILL if wrapper.is_floating_point() and wrapper.element_size() > 1 else _OTHER_FILL
             )
 
-    run_unwatched(fill)
+    run_unwatched(fill_with_constant)

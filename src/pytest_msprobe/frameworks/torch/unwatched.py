@@ -24,7 +24,7 @@ def run_unwatched(work: Callable[[], T]) -> T:
     """
     outcome: dict[str, Any] = {}
 
-    def run() -> None:
+    def run_and_store_outcome() -> None:
         """Do the work, and leave its result or its error for the waiting thread."""
         try:
             # Backward must run here: the device's own autograd thread may be the one that waits for us.
@@ -38,7 +38,7 @@ def run_unwatched(work: Callable[[], T]) -> T:
         except BaseException as error:
             outcome["error"] = error
 
-    thread = UnwatchedThread(target=run, name="pytest-msprobe")
+    thread = UnwatchedThread(target=run_and_store_outcome, name="pytest-msprobe")
     thread.start()
     thread.join()
     if "error" in outcome:

@@ -12,7 +12,9 @@ from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.trace.records import Array, Op
 
 
-def canonical(op: Op, first: Array | None, ours: Array, exact: Array, discrete: bool) -> tuple[Array, Array]:
+def remove_free_choices(
+    op: Op, first: Array | None, ours: Array, exact: Array, discrete: bool
+) -> tuple[Array, Array]:
     """Return an output and its reference with the op's free choices taken out.
 
     ``first`` is the op's first argument. If the op has no free choice, the very same arrays are returned.

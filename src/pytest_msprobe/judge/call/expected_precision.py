@@ -47,7 +47,7 @@ class ExpectedPrecision:
         if has_out_argument and eps:  # Such a call computes in the dtype of its inputs, and then casts.
             floats = [x for x in given if x.dtype.name in FLOATS and x.ndim]
             eps = max(eps, min((eps_of(x.dtype.name) for x in floats), default=0.0))
-        terms = limits.terms(given, ours)
+        terms = limits.estimate_sum_length(given, ours)
         if Trait.HIDDEN_SUM in traits_of(self._op.op):  # Any axis may be the one that it sums along.
             terms = max([terms, *(size for array in given for size in array.shape)])
         return AllowedRounding(

@@ -61,12 +61,12 @@ class RoundingExperiments:
 
     def baseline_answer(self, slot: str) -> Array | None:
         """Return the baseline's answer in the op's own dtype."""
-        return self._rerun("own").get(slot)
+        return self._cached_rerun("own").get(slot)
 
     def differently_rounded(self, slot: str) -> list[Array]:
         """Return the answers that differ only in how the op's own steps are rounded."""
         ways: tuple[Way, ...] = ("plain", "own", "scalars")
-        answers = [self._rerun(way).get(slot) for way in ways]
+        answers = [self._cached_rerun(way).get(slot) for way in ways]
         return [answer for answer in answers if answer is not None]
 
     def is_repeatable(self, exact: Arrays, way: Way) -> bool:
@@ -79,7 +79,9 @@ class RoundingExperiments:
                 again = self._call.redo(way)
             except CannotReplay:
                 again = {}
-            self._repeatable = all(slot in again and _repeats(again[slot], exact[slot]) for slot in exact)
+            self._repeatable = all(
+                slot in again and _is_repeatable(again[slot], exact[slot]) for slot in exact
+            )
         return self._repeatable
 
     def acceptable_answers(self, slot: str, rounding: AllowedRounding, *, plain: bool = True) -> Answers:
@@ -90,16 +92,18 @@ class RoundingExperiments:
         in_half = rounding.is_half or bool(self._op.autocast)
         slack = HALF_SLACK if in_half else SLACK
         if plain and in_half:
-            yield AcceptableAnswer(_PLAIN, self._rerun("plain").get(slot), slack)
+            yield AcceptableAnswer(_PLAIN, self._cached_rerun("plain").get(slot), slack)
         if self._call.independent or not plain:
             yield AcceptableAnswer(_BASELINE, self.baseline_answer(slot), slack)
         if any(isinstance(value, float) for value in self._op.arguments.values()):
-            yield AcceptableAnswer(_SCALARS, self._rerun("scalars").get(slot), slack, rounds_scalars=True)
+            yield AcceptableAnswer(
+                _SCALARS, self._cached_rerun("scalars").get(slot), slack, rounds_scalars=True
+            )
         if Trait.DEFINED_AT_JUMPS not in traits_of(self._op.op) and not self._counts_whole_numbers():
             yield from self._with_float32_rounding(slot, rounding)
         if not plain:
             return
-        if slot not in self._rerun("plain"):
+        if slot not in self._cached_rerun("plain"):
             yield from self._with_half_rounding(slot, rounding, slack)
             if self._call.independent:
                 yield from self._on_nearby_inputs(slot, rounding, "own", _BASELINE, slack)
@@ -107,7 +111,7 @@ class RoundingExperiments:
         if self._op.generator:  # A random op's reference keeps its dtype, and so shows no rounding.
             yield from self._with_half_rounding(slot, rounding, slack)
         if not in_half:
-            yield AcceptableAnswer(_PLAIN, self._rerun("plain")[slot], slack)
+            yield AcceptableAnswer(_PLAIN, self._cached_rerun("plain")[slot], slack)
         yield from self._on_nearby_inputs(slot, rounding, "plain", _PLAIN, slack)
 
     def _with_float32_rounding(self, slot: str, rounding: AllowedRounding) -> Answers:
@@ -122,7 +126,9 @@ class RoundingExperiments:
         # Random changes average out in a long sum. Moving all its terms one way shows how large they are.
         size = eps * limits.partial_sums(rounding.terms)
         raised = {name: x + size * np.abs(x) for name, x in self._nudged_inputs(0.0, 0).items()}
-        yield AcceptableAnswer(_CANCELLATION, self._rerun("precise", ("raised", size), raised).get(slot))
+        yield AcceptableAnswer(
+            _CANCELLATION, self._cached_rerun("precise", ("raised", size), raised).get(slot)
+        )
 
     def _with_half_rounding(self, slot: str, rounding: AllowedRounding, slack: float) -> Answers:
         """Yield float64 results for inputs that are off in the last bit of a half type.
@@ -144,8 +150,8 @@ class RoundingExperiments:
         for seed in range(self._draws):
             key = (rounding.eps, seed)
             inputs = {} if (way, key) in self._results else self._nearby_inputs(rounding, seed)
-            answer = self._rerun(way, key, inputs).get(slot)
-            exact = self._rerun("precise", key, inputs).get(slot)
+            answer = self._cached_rerun(way, key, inputs).get(slot)
+            exact = self._cached_rerun("precise", key, inputs).get(slot)
             yield AcceptableAnswer(source, None if exact is None else answer, slack, exact)
 
     def _nearby_inputs(self, rounding: AllowedRounding, seed: int) -> dict[str, Array]:
@@ -165,7 +171,7 @@ class RoundingExperiments:
         inputs = None
         if ("precise", key) not in self._results:
             inputs = self._nudged_inputs(size, seed=draw // 2, sign=(-1) ** draw)
-        return self._rerun("precise", key, inputs).get(slot)
+        return self._cached_rerun("precise", key, inputs).get(slot)
 
     def _nudged_inputs(self, size: float, seed: int, sign: int = 1) -> dict[str, Array]:
         """Return the inputs in float64, with each element changed by up to ``size`` times itself."""
@@ -181,7 +187,7 @@ class RoundingExperiments:
             inputs[slot] = np.where(values.real <= limits.ABSORBING_MASK, values, nudged)
         return inputs
 
-    def _rerun(self, way: Way, key: Hashable = None, inputs: Arrays | None = None) -> Arrays:
+    def _cached_rerun(self, way: Way, key: Hashable = None, inputs: Arrays | None = None) -> Arrays:
         """Rerun the call once for each way and ``key``, which names the inputs. A refusal gives no arrays."""
         if (way, key) not in self._results:
             self._results[way, key] = {}
@@ -209,13 +215,13 @@ class RoundingExperiments:
         return _DRAWS
 
 
-def _repeats(again: Array, first: Array) -> bool:
+def _is_repeatable(again: Array, first: Array) -> bool:
     """Whether two results of the same rerun differ by no more than the order of their sums explains."""
     if np.array_equal(again, first):
         return True
     if again.shape != first.shape or first.dtype.name not in FLOATS:
         return False
-    tolerance = max(_REPEAT_TOLERANCE, limits.rounding(eps_of(first.dtype.name), first.size))
+    tolerance = max(_REPEAT_TOLERANCE, limits.rounding_error_limit(eps_of(first.dtype.name), first.size))
     return norm(abs_diff(flat_float64(again), flat_float64(first))) <= tolerance * norm(
         abs_diff(flat_float64(first), 0.0)
     )

@@ -59,14 +59,14 @@ class FlatReplay:
     def attempt(self, work: Callable[[], T]) -> T | None:
         """Call ``work`` with recording paused. Return None if it raises CannotReplay."""
 
-        def guarded() -> T | None:
+        def run_unless_refused() -> T | None:
             try:
                 with np.errstate(all="ignore"):
                     return work()
             except CannotReplay:
                 return None
 
-        return self.call.run_unwatched(guarded)
+        return self.call.run_unwatched(run_unless_refused)
 
     def call_judge(self, op: Op, trace: Trace) -> CallJudge:
         """Return a judge of the call on its own inputs. Make it and use it within ``attempt``."""
@@ -80,9 +80,11 @@ class FlatReplay:
         self, way: Way, inputs: Arrays | None = None, arguments: Mapping[str, Any] | None = None, op: str = ""
     ) -> Arrays | None:
         """Rerun the call with some inputs or arguments replaced, or as another ``op``. None if it cannot."""
-        return self.attempt(lambda: self._rerun(way, inputs or {}, arguments or {}, op))
+        return self.attempt(lambda: self._rerun_on_flat_inputs(way, inputs or {}, arguments or {}, op))
 
-    def _rerun(self, way: Way, inputs: Arrays, arguments: Mapping[str, Any], op: str) -> Arrays:
+    def _rerun_on_flat_inputs(
+        self, way: Way, inputs: Arrays, arguments: Mapping[str, Any], op: str
+    ) -> Arrays:
         """Do the work of ``rerun``: give the inputs their shapes, run the call, and flatten its results."""
         call = self._replayable.altered(arguments, op) if arguments or op else self._replayable
         originals = self._replayable.arguments()
@@ -90,7 +92,7 @@ class FlatReplay:
         # The copies of the inputs go in too, since later ops may have overwritten the tensors themselves.
         for slot, flat in {**self.inputs(), **inputs}.items():
             if slot in originals and (slot in inputs or originals[slot].dtype.name in FLOATS):
-                given[slot] = _shaped(flat, originals[slot])
+                given[slot] = _unflatten_like(flat, originals[slot])
         found = dict(call.redo(way, given))
         # An argument that the recorded call wrote is an output even if this run leaves it alone.
         for slot in self._replayable.undeclared_writes():
@@ -99,7 +101,7 @@ class FlatReplay:
         return {slot: flat_float64(array) for slot, array in found.items()}
 
 
-def _shaped(flat: Array, like: Array) -> Array:
+def _unflatten_like(flat: Array, like: Array) -> Array:
     """Give a flat float64 array the shape of ``like``, pairing its elements if that is complex."""
     paired = flat.view(np.complex128) if like.dtype.kind == "c" else flat
     if paired.size != like.size:

@@ -80,7 +80,9 @@ class CallJudge:
     def outcomes(self) -> dict[str, Outcome]:
         """Judge every output, every argument that the op writes, and every output that it leaves out."""
         wanted = [
-            slot for slot in self.answers if not self._ignores(slot) and slot not in self._uninitialised
+            slot
+            for slot in self.answers
+            if not self._is_output_ignored(slot) and slot not in self._uninitialised
         ]
         found = {
             slot: Outcome.skipped(Skip.UNSPECIFIED if slot in self._uninitialised else Skip.IGNORED)
@@ -150,10 +152,10 @@ class CallJudge:
         """The reference for each output."""
         return self._call.redo("precise")
 
-    def _rule(self, slot: str) -> Rule | None:
+    def _user_rule_for(self, slot: str) -> Rule | None:
         return self._rules.for_op(self._op, self.answers[slot].dtype.name)
 
-    def _ignores(self, slot: str) -> bool:
+    def _is_output_ignored(self, slot: str) -> bool:
         return self._rules.ignores(self._op, self.answers[slot].dtype.name)
 
     def _first_argument(self) -> Array | None:
@@ -172,10 +174,10 @@ class CallJudge:
             slot: self._allowed_rounding(ours)
             for slot, ours in self.answers.items()
             if slot not in self._uninitialised
-            and self._rule(slot) is None
+            and self._user_rule_for(slot) is None
             and not self._precision.is_too_coarse(ours)
         }
-        cleared = screening.clear(self._call, roundings)
+        cleared = screening.pass_plainly_right(self._call, roundings)
         all_were_screened = len(roundings) == len(self.answers)
         if all_were_screened and len(cleared) < len(roundings):
             return self._cleared_in_parts() or cleared
@@ -205,7 +207,7 @@ class CallJudge:
         try:
             _ = self._exact
         except WrongDraws as fault:
-            return _failure("its rate", fault.detail)
+            return _unmeasured_failure("its rate", fault.detail)
         return None
 
     def _overwritten_arguments(self, wanted: list[str]) -> dict[str, Outcome]:
@@ -216,7 +218,7 @@ class CallJudge:
             if slot not in wanted or slot in self._exact:
                 continue
             if not (has_old_values and self._is_only_rounded(slot)):
-                found[slot] = _overwritten(slot)
+                found[slot] = _overwrite_failure(slot)
         return found
 
     def _is_only_rounded(self, slot: str) -> bool:
@@ -248,8 +250,8 @@ class CallJudge:
         for argument in self._call.overwritten_by_backward():
             slot = written_slot(argument)
             self.answers[slot] = self._call.arguments()[argument]
-            if not self._ignores(slot):
-                found[slot] = _overwritten(slot)
+            if not self._is_output_ignored(slot):
+                found[slot] = _overwrite_failure(slot)
         return found
 
     def _judge_with_missing_outputs(self, wanted: list[str]) -> dict[str, Outcome]:
@@ -262,7 +264,7 @@ class CallJudge:
             stand_in = self._stand_in_for_missing(slot)
             if stand_in is not None:
                 self.answers[slot] = stand_in
-                if not self._ignores(slot):
+                if not self._is_output_ignored(slot):
                     slots.append(slot)
         found = {slot: self._judge(slot) for slot in slots}
         for slot in missing:
@@ -339,9 +341,9 @@ class CallJudge:
         if exact is None:
             return Outcome.skipped(Skip.UNSPECIFIED)
         if detail := self._wrong_shape_or_dtype(ours, exact):
-            return dataclasses.replace(_failure("its shape and dtype", detail), shape=exact.shape)
+            return dataclasses.replace(_unmeasured_failure("its shape and dtype", detail), shape=exact.shape)
         rounding = self._allowed_rounding(ours)
-        if rule := self._rule(slot):
+        if rule := self._user_rule_for(slot):
             return self._judge_by_rule(rule, slot, ours, exact, rounding)
         if wrong_update := self._wrong_update(slot, ours, exact, rounding):
             return wrong_update
@@ -402,7 +404,7 @@ class CallJudge:
         """Return a pass if the output differs only in a free choice, such as a tie or a vector's sign."""
         first = self._first_argument()
         discrete = rounding.dtype not in FLOATS
-        got, want = ambiguous_ops.canonical(self._op, first, ours, exact, discrete)
+        got, want = ambiguous_ops.remove_free_choices(self._op, first, ours, exact, discrete)
         if got is ours:
             return None
         if discrete:
@@ -411,7 +413,7 @@ class CallJudge:
             holds_vectors = first is not None and ours.ndim == first.ndim
             if holds_vectors and Trait.FREE_SIGN in traits_of(self._op.op):
                 # Rounding turns the vectors of nearly equal eigenvalues a long way.
-                rounding = dataclasses.replace(rounding, declared=limits.ceiling(rounding.eps))
+                rounding = dataclasses.replace(rounding, declared=limits.output_drift_ceiling(rounding.eps))
             outcome = self._float_output(got, want, rounding).outcome()
         return None if outcome.failed else outcome
 
@@ -443,11 +445,11 @@ class CallJudge:
         )
 
 
-def _failure(rule: str, detail: str) -> Outcome:
+def _unmeasured_failure(rule: str, detail: str) -> Outcome:
     """Return the outcome of a fault that has no size."""
     return Outcome(Ruling(passed=False, error=math.inf, limit=0.0, rule=rule), detail, error=math.inf)
 
 
-def _overwritten(slot: str) -> Outcome:
+def _overwrite_failure(slot: str) -> Outcome:
     detail = f"it overwrites its argument {argument_slot(slot)}, which the baseline leaves alone"
-    return _failure("what the op may write", detail)
+    return _unmeasured_failure("what the op may write", detail)

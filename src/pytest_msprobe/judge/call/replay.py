@@ -46,7 +46,7 @@ class OutputPart(NamedTuple):
 class CannotReplay(Exception):
     """The call cannot be rerun in the way that was asked for.
 
-    ``reason`` says why, and ``report.skip_reasons.sentence`` puts that into words.
+    ``reason`` says why, and ``report.skip_reasons.sentence_for`` puts that into words.
     """
 
     def __init__(self, reason: Skip | SkipReason, data: str = "") -> None:

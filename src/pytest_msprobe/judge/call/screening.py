@@ -47,7 +47,7 @@ _MEDIAN_SAMPLE = 1 << 13
 _ONE_THREAD_RUN = 1 << 13  # BLAS sums this many elements on one thread.
 
 
-def clear(call: ReplayableCall, roundings: Mapping[str, AllowedRounding]) -> dict[str, Outcome]:
+def pass_plainly_right(call: ReplayableCall, roundings: Mapping[str, AllowedRounding]) -> dict[str, Outcome]:
     """Return the outcomes of those outputs in ``roundings`` that are plainly right.
 
     Rough parts are tried first. An output that they leave in doubt is screened again with exact ones.

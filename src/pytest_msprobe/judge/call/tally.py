@@ -36,14 +36,14 @@ class CallTally:
         # A backward kernel reads what its forward kernel left, and is not to blame if that was wrong.
         is_downstream = op.forward in self._faulty_calls
         for slot, outcome in outcomes.items():
-            self._add_to_row(op, slot, values[slot], outcome, _status(outcome, is_downstream))
+            self._add_to_row(op, slot, values[slot], outcome, _report_status(outcome, is_downstream))
         self._add_to_coverage(op, outcomes)
         failed = [slot for slot, outcome in outcomes.items() if outcome.failed]
         if not failed or is_downstream:
             return None
         self._faulty_calls.add(index)
         slot = max(failed, key=lambda slot: outcomes[slot].error)
-        return self._blame(index, op, slot, values[slot], outcomes[slot])
+        return self._count_faulty_call(index, op, slot, values[slot], outcomes[slot])
 
     def _add_to_coverage(self, op: Op, outcomes: Mapping[str, Outcome]) -> None:
         """Count the call as compared if any output was, and otherwise under the first reason that matters."""
@@ -56,7 +56,9 @@ class CallTally:
                 self.skipped[op.op, op.phase, reason] += 1
                 return
 
-    def _blame(self, index: int, op: Op, slot: str, value: Value, outcome: Outcome) -> Finding | None:
+    def _count_faulty_call(
+        self, index: int, op: Op, slot: str, value: Value, outcome: Outcome
+    ) -> Finding | None:
         """Count a faulty call in the finding of its op. Return that finding if it is new."""
         new = Finding(
             op, outcome.cause, outcome.detail, position=index, value=value, slot=slot, ruling=outcome.ruling
@@ -104,7 +106,7 @@ class CallTally:
         return verdict
 
 
-def _status(outcome: Outcome, is_downstream: bool) -> Status:
+def _report_status(outcome: Outcome, is_downstream: bool) -> Status:
     """Return the status that the report's table shows for an outcome."""
     if outcome.ruling is None:
         is_ignored = outcome.skip_reason is not None and outcome.skip_reason.code is Skip.IGNORED

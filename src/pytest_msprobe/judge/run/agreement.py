@@ -56,7 +56,7 @@ class Agreement:
         """Return whether two values match well enough to pair the ops that take them. False is no failure."""
         ruling = self.assess(ours, theirs, may_rerun=False)
         if not ruling.passed and (ours, theirs) not in self._measured_limits:
-            unlike = ruling.error > max(UNLIKE, limits.ceiling(self._tracker.state_of(ours).eps))
+            unlike = ruling.error > max(UNLIKE, limits.output_drift_ceiling(self._tracker.state_of(ours).eps))
             budget = _FAILED_PAIRINGS + len(self._actual.ops) // _OPS_PER_FAILED_PAIRING
             if unlike or self._failed_pairings > budget:
                 return False
@@ -95,7 +95,7 @@ class Agreement:
         if difference.mismatch or not (value.dtype in FLOATS or computed):
             return Ruling(passed=False, error=error, limit=0.0, rule="exact match")
         if value.origin == "unwatched" and not state.measured:
-            limit = limits.ceiling(max(tracker.coarsest_eps, eps_of(value.dtype)))
+            limit = limits.output_drift_ceiling(max(tracker.coarsest_eps, eps_of(value.dtype)))
             rule = "the ceiling for values from unwatched ops"
         elif not computed and not state.measured:
             limit = self._limit_from_outside(ours, theirs)
@@ -115,7 +115,7 @@ class Agreement:
         """
         state = self._tracker.state_of(ours)
         eps = self._coarsest_rounding(ours, theirs)
-        floor = limits.rounding(eps) if self._actual.values[ours].dtype in FLOATS else 0.0
+        floor = limits.rounding_error_limit(eps) if self._actual.values[ours].dtype in FLOATS else 0.0
         limit = gate + floor
         tighter = min(max(SLACK * state.noise, floor), limit)
         if state.changes or (error > tighter and self.edits(ours, theirs)):
@@ -140,7 +140,10 @@ class Agreement:
             if value.origin == "python"
             else tracker.worst_error
         )
-        return max(limits.for_inputs(dtype), min(limits.GAIN * seen, limits.ceiling(tracker.coarsest_eps)))
+        return max(
+            limits.for_inputs(dtype),
+            min(limits.GAIN * seen, limits.output_drift_ceiling(tracker.coarsest_eps)),
+        )
 
     def _coarsest_rounding(self, ours: int, theirs: int) -> float:
         """Return the epsilon of the coarsest arithmetic since the last measured values.
@@ -207,7 +210,7 @@ class Agreement:
         if len(edits) == 1 and (effect := edits[0].effect) and not has_vanished(effect, ruling):
             return edits[0]  # It changes its op's result, and no other edit is there to make up for it.
         state = self._tracker.state_of(ours)
-        if state.hides_edits and ruling.limit > limits.GAIN * limits.rounding(state.eps):
+        if state.hides_edits and ruling.limit > limits.GAIN * limits.rounding_error_limit(state.eps):
             return next((edit for edit in edits if edit.finding.op.phase == "forward"), None)
         return None
 

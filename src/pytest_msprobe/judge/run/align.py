@@ -26,22 +26,22 @@ class Aligner:
         self._heads: dict[Hashable, int] = {}  # how much of each group is used up
         self._last = -1  # the last op paired anywhere
         for index, op in enumerate(golden.ops):
-            for key in self._keys(op):
+            for key in self._lookup_keys(op):
                 self._groups[key].append(index)
 
     @staticmethod
-    def _keys(op: Op) -> Iterator[Hashable]:
+    def _lookup_keys(op: Op) -> Iterator[Hashable]:
         """Yield the keys under which an op of the golden's can be found."""
-        yield "anywhere", _likeness(op)
+        yield "anywhere", _pairing_key(op)
         if op.kind != "op":
             yield "name", op.scope.step, op.scope.lane, op.name
             return
-        yield "scope", op.scope, _likeness(op)
-        yield "forward", op.forward, _likeness(op)
+        yield "scope", op.scope, _pairing_key(op)
+        yield "forward", op.forward, _pairing_key(op)
         for value in set(op.inputs.values()):
-            yield "consumer", value, _likeness(op)
+            yield "consumer", value, _pairing_key(op)
 
-    def _after(self, key: Hashable, start: int) -> Iterator[int]:
+    def _free_ops_after(self, key: Hashable, start: int) -> Iterator[int]:
         """Yield the next few free ops under a key, from the index ``start`` on."""
         group = self._groups.get(key, [])
         head = self._heads.get(key, 0)
@@ -51,7 +51,7 @@ class Aligner:
         first = bisect_left(group, start, head)
         return (index for index in group[first : first + WINDOW] if index not in self.taken)
 
-    def _before(self, key: Hashable, start: int) -> Iterator[int]:
+    def _free_ops_before(self, key: Hashable, start: int) -> Iterator[int]:
         """Yield the last few free ops under a key before the index ``start``, nearest first."""
         group = self._groups.get(key, [])
         end = bisect_left(group, start)
@@ -60,15 +60,20 @@ class Aligner:
     def expected(self, op: Op) -> int | None:
         """Return the golden's op in the place of this one: same module call, same name, next in line."""
         if op.kind != "op":
-            return next(self._after(("name", op.scope.step, op.scope.lane, op.name), 0), None)
+            return next(self._free_ops_after(("name", op.scope.step, op.scope.lane, op.name), 0), None)
         if op.forward is not None:
             return next(
-                self._after(("forward", self.partner.get(op.forward, -1), _likeness(op)), self._cursor(op)),
+                self._free_ops_after(
+                    ("forward", self.partner.get(op.forward, -1), _pairing_key(op)),
+                    self._search_start_index(op),
+                ),
                 None,
             )
-        return next(self._after(("scope", op.scope, _likeness(op)), self._cursor(op)), None)
+        return next(
+            self._free_ops_after(("scope", op.scope, _pairing_key(op)), self._search_start_index(op)), None
+        )
 
-    def _cursor(self, op: Op) -> int:
+    def _search_start_index(self, op: Op) -> int:
         """Return the index in the golden at which the search for an op's partner starts."""
         return self._cursors.get((op.scope, op.phase), 0) if op.forward is None else 0
 
@@ -80,14 +85,14 @@ class Aligner:
         expected = self.expected(op)
         if expected is not None:
             yield expected
-        scope = ("scope", op.scope, _likeness(op))
+        scope = ("scope", op.scope, _pairing_key(op))
         latest_inputs = sorted(golden_inputs, reverse=True)[:2]
         others = chain(
-            self._after(scope, self._cursor(op)),
-            self._before(scope, self._cursor(op)),
-            *(self._after(("consumer", value, _likeness(op)), 0) for value in latest_inputs),
-            self._after(("anywhere", _likeness(op)), self._last),
-            self._before(("anywhere", _likeness(op)), self._last),
+            self._free_ops_after(scope, self._search_start_index(op)),
+            self._free_ops_before(scope, self._search_start_index(op)),
+            *(self._free_ops_after(("consumer", value, _pairing_key(op)), 0) for value in latest_inputs),
+            self._free_ops_after(("anywhere", _pairing_key(op)), self._last),
+            self._free_ops_before(("anywhere", _pairing_key(op)), self._last),
         )
         same_step = (i for i in others if i != expected and self._ops[i].scope.step == op.scope.step)
         yield from islice(dict.fromkeys(same_step), 3 * WINDOW)
@@ -101,6 +106,6 @@ class Aligner:
             self._cursors[op.scope, op.phase] = golden
 
 
-def _likeness(op: Op) -> Hashable:
+def _pairing_key(op: Op) -> Hashable:
     """Return what an op must have in common with its partner."""
     return (op.kind, op.phase, op.kernel or op.op) if op.kind == "op" else (op.kind, op.phase)

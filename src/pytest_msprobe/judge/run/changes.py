@@ -19,7 +19,7 @@ from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run.agreement import TELLING_LIMIT, Agreement, has_vanished
 from pytest_msprobe.judge.run.blame import CauseFinder
 from pytest_msprobe.judge.run.edits import Edit, call_of
-from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, merge
+from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, merge_error_states
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.records import Op
 
@@ -183,7 +183,7 @@ class Changes:
         value = self._actual.values[ours]
         state = tracker.state_of(ours)
         # Its sources may have been found to differ since it was computed, as a module's other outputs are.
-        sources = merge(map(tracker.state_of, tracker.unmeasured_ancestry(ours)[1]))
+        sources = merge_error_states(map(tracker.state_of, tracker.unmeasured_ancestry(ours)[1]))
         state = structs.replace(state, changes=state.changes | sources.changes)
         after_a_tie = state.diverged or (tracker.tie_flipped and (state.excused or value.origin == "python"))
         if state.padding_changes and not edits:

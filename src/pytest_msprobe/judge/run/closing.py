@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_msprobe.errors import first_few
 from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.reasons import Reason, Why
-from pytest_msprobe.judge.run.culprits import culprits
+from pytest_msprobe.judge.run.culprits import move_findings_to_culprits
 from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.unmatched_results import UnmatchedResults
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
@@ -22,7 +22,7 @@ WIDE_LIMIT_HALF = 0.25
 _ONE_IN = 10  # A note is made if more than one in this many tensors has such a limit.
 
 
-def close(judge: RunJudge, *, strict: bool, root: Path | None = None) -> Verdict:
+def conclude_check(judge: RunJudge, *, strict: bool, root: Path | None = None) -> Verdict:
     """Finish a check after its last op, and return the verdict.
 
     With ``strict``, any change to the program fails, even if the results agree. ``root`` is the project's
@@ -79,7 +79,9 @@ def _finish_failure(judge: RunJudge) -> None:
     """Put the faults in order, move each to its culprit, and note the changes that could not be tested."""
     findings = judge.findings
     findings.sort_by_position()
-    findings.faults[:] = culprits(findings.faults, judge.actual, judge.golden, judge.aligner.partner)
+    findings.faults[:] = move_findings_to_culprits(
+        findings.faults, judge.actual, judge.golden, judge.aligner.partner
+    )
     blamed = {finding.op.name for finding in findings.faults}
     names = [name for name in judge.changes.untested if name not in blamed and ".backward" not in name]
     if names:
@@ -96,7 +98,7 @@ def _clear_failed_rows(judge: RunJudge) -> None:
             row.status = "ignored"
 
 
-def _names(ops: Iterable[Op]) -> list[str]:
+def _unique_op_names(ops: Iterable[Op]) -> list[str]:
     """Return the names of the forward ops among these, or of all if none is one, each name once."""
     ops = list(ops)
     forward = [op for op in ops if op.phase == "forward"]
@@ -105,7 +107,7 @@ def _names(ops: Iterable[Op]) -> list[str]:
 
 def list_op_names(ops: Iterable[Op]) -> str:
     """List the first few names of these ops. Backward ops are left out if there are forward ones."""
-    return first_few(_names(ops))
+    return first_few(_unique_op_names(ops))
 
 
 def _notes_on_changes(judge: RunJudge, added: list[Op], removed: list[Op]) -> list[Reason]:
@@ -118,8 +120,8 @@ def _notes_on_changes(judge: RunJudge, added: list[Op], removed: list[Op]) -> li
         old = theirs.get((op.name, op.scope.step))
         if old and old.arguments != op.arguments:
             with_other_arguments.append(op)
-    only_ours = _names(op for op in added if (op.name, op.scope.step) not in theirs)
-    only_theirs = _names(op for op in removed if (op.name, op.scope.step) not in ours)
+    only_ours = _unique_op_names(op for op in added if (op.name, op.scope.step) not in theirs)
+    only_theirs = _unique_op_names(op for op in removed if (op.name, op.scope.step) not in ours)
 
     notes = []
     if only_ours and only_theirs:
@@ -129,13 +131,13 @@ def _notes_on_changes(judge: RunJudge, added: list[Op], removed: list[Op]) -> li
     elif only_theirs:
         notes.append(Reason(Why.OPS_REMOVED, removed=only_theirs))
     elif added and not with_other_arguments:
-        notes.append(Reason(Why.OPS_UNPAIRED, names=_names(added)))
+        notes.append(Reason(Why.OPS_UNPAIRED, names=_unique_op_names(added)))
     if with_other_arguments:
-        notes.append(Reason(Why.ARGUMENTS_CHANGED, names=_names(with_other_arguments)))
+        notes.append(Reason(Why.ARGUMENTS_CHANGED, names=_unique_op_names(with_other_arguments)))
     changes = [edit.finding for edit in judge.changes.found]
     with_other_inputs = [change.op for change in changes if change.cause in ("inputs", "parameters")]
     if with_other_inputs:
-        notes.append(Reason(Why.INPUTS_CHANGED, names=_names(with_other_inputs)))
+        notes.append(Reason(Why.INPUTS_CHANGED, names=_unique_op_names(with_other_inputs)))
     return notes
 
 

@@ -88,7 +88,9 @@ def judge_collectives(verdict: Verdict, rank: int, summaries: Mapping[int, RankS
         collective = pending.row.op.collective
         assert collective is not None and row.difference is not None
         shares = {r: a.shares[collective.key] for r, a in summaries.items() if collective.key in a.shares}
-        row.ruling = _ruling(pending, list(shares.values()), complete=len(shares) >= len(collective.group))
+        row.ruling = _judge_collective(
+            pending, list(shares.values()), complete=len(shares) >= len(collective.group)
+        )
         if row.ruling.passed:
             row.status = "passed"
         elif pending.position >= reached or any(share.faulty for share in shares.values()):
@@ -98,7 +100,7 @@ def judge_collectives(verdict: Verdict, rank: int, summaries: Mapping[int, RankS
         else:
             row.status = "failed"
             unwatched = sorted(set(collective.group) - summaries.keys())
-            findings.blame_once(_finding(pending, unwatched), key=row.op.name)
+            findings.blame_once(_explain_failure(pending, unwatched), key=row.op.name)
     findings.sort_by_position()
     if findings.faults and findings.faults[0].op.name in findings.fault_by_key:
         # Behind a faulty collective, a gradient, a loss or a parameter that differs is no fault of its own.
@@ -106,7 +108,9 @@ def judge_collectives(verdict: Verdict, rank: int, summaries: Mapping[int, RankS
     return reached
 
 
-def _ruling(pending: PendingCollective, shares: list[RankContribution], *, complete: bool) -> Ruling:
+def _judge_collective(
+    pending: PendingCollective, shares: list[RankContribution], *, complete: bool
+) -> Ruling:
     """Hold a collective's result to the errors that the ranks have put in.
 
     ``complete`` says that every rank of its group was watched.
@@ -119,17 +123,19 @@ def _ruling(pending: PendingCollective, shares: list[RankContribution], *, compl
     inherited = max((share.error for share in shares), default=0.0)
     if collective.alone:  # Absolute errors add up, however much the ranks' contributions cancel.
         cancelling = max(1.0, sum(share.norm for share in shares) / difference.scale)
-        limit = cancelling * (_GAIN_OF_REDUCTION * inherited + limits.rounding(pending.eps, len(shares)))
+        limit = cancelling * (
+            _GAIN_OF_REDUCTION * inherited + limits.rounding_error_limit(pending.eps, len(shares))
+        )
     else:
         limit = limits.without_rerun(inherited, pending.eps, pending.terms * len(shares))
     rule = "rounding and the errors that the ranks brought along"
-    if not complete and limit < (ceiling := limits.ceiling(pending.eps)):
+    if not complete and limit < (ceiling := limits.output_drift_ceiling(pending.eps)):
         limit = ceiling
         rule = "the ceiling for values from unwatched ranks"
     return Ruling(passed=difference.error <= limit, error=difference.error, limit=limit, rule=rule)
 
 
-def _finding(pending: PendingCollective, unwatched: list[int]) -> Finding:
+def _explain_failure(pending: PendingCollective, unwatched: list[int]) -> Finding:
     """Make the finding for a collective that has failed, with the likeliest reason."""
     row = pending.row
     golden = pending.golden

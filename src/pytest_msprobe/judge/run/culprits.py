@@ -17,7 +17,7 @@ from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.records import Op, Trace
 
 
-def culprits(
+def move_findings_to_culprits(
     findings: list[Finding], actual: Trace, golden: Trace, partners: Mapping[int, int]
 ) -> list[Finding]:
     """Return the findings with each moved to the op or module that the user would have to mend.
@@ -57,7 +57,7 @@ def _move_to_first_use(finding: Finding, trace: Trace) -> Finding:
     if finding.cause != "inputs" or finding.op is not ops[index]:
         return finding
     while ops[index].kind == "op" and ops[index].scope.call < 0 and moves_only(ops[index], trace):
-        if not (users := _users(trace, index)):
+        if not (users := _consumer_ops(trace, index)):
             break
         index = users[0]
     if index == finding.position:
@@ -66,7 +66,7 @@ def _move_to_first_use(finding: Finding, trace: Trace) -> Finding:
     return dataclasses.replace(finding, op=ops[index], reasons=finding.reasons_with(reason), slot="")
 
 
-def _users(trace: Trace, index: int) -> list[int]:
+def _consumer_ops(trace: Trace, index: int) -> list[int]:
     """Return the next few ops that take an op's outputs."""
     made = set(trace.ops[index].outputs.values())
     later = range(index + 1, len(trace.ops))
@@ -88,7 +88,7 @@ def _cut_gradient(
         sent = _gradients_sent(own)
         sent_there = _gradients_sent(other)
         for index in cuts:
-            for user in _users(own, index):
+            for user in _consumer_ops(own, index):
                 if user in partner and sent_there.get(partner[user], set()) - sent.get(user, set()):
                     return dataclasses.replace(finding, op=own.ops[index], reasons=(Reason(code),))
     return None

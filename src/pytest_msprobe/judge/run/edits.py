@@ -16,7 +16,7 @@ from pytest_msprobe.judge.call.distance import abs_diff
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.replay import Arrays
 from pytest_msprobe.judge.codes import Cause
-from pytest_msprobe.judge.measure import error_to_fingerprint, measure
+from pytest_msprobe.judge.measure import error_to_fingerprint, measure_difference
 from pytest_msprobe.judge.reasons import Reason, Why
 from pytest_msprobe.judge.run.align import Aligner
 from pytest_msprobe.judge.run.error_tracker import ErrorTracker
@@ -79,9 +79,9 @@ class Edits:
         # The ops behind a gradient include forward ops whose values it needs, and those have been judged.
         our_backward = [index for index in in_run if self._actual.ops[index].phase == "backward"]
         their_backward = [index for index in in_golden if self._golden.ops[index].phase == "backward"]
-        edits = self._compare(our_backward, their_backward, keep_idle)
+        edits = self._diff_op_lists(our_backward, their_backward, keep_idle)
         if not edits:
-            edits = self._compare(in_run, in_golden, keep_idle)
+            edits = self._diff_op_lists(in_run, in_golden, keep_idle)
         return [edit for edit in edits if not self._follows_from_a_tie(edit)]
 
     def _follows_from_a_tie(self, edit: Edit) -> bool:
@@ -103,18 +103,18 @@ class Edits:
             or finding.cause == "inputs"
         )
 
-    def _compare(self, in_run: list[int], in_golden: list[int], keep_idle: bool) -> list[Edit]:
+    def _diff_op_lists(self, in_run: list[int], in_golden: list[int], keep_idle: bool) -> list[Edit]:
         """Diff two lists of ops, and return the edits."""
         if not in_run and not in_golden:
             return []
         if not keep_idle:
-            our_keys = Counter(self._key(self._actual.ops[index]) for index in in_run)
-            their_keys = Counter(self._key(self._golden.ops[index]) for index in in_golden)
+            our_keys = Counter(self._diff_key(self._actual.ops[index]) for index in in_run)
+            their_keys = Counter(self._diff_key(self._golden.ops[index]) for index in in_golden)
             in_run = self._without_idle_ops(self._actual, in_run, their_keys)
             in_golden = self._without_idle_ops(self._golden, in_golden, our_keys)
         links: dict[int, int] = {}  # the golden's value that each of ours stands for
         edits = []
-        for new, old in self._blocks(in_run, in_golden):
+        for new, old in self._aligned_blocks(in_run, in_golden):
             edit = self._edit_of_block(new, old, links)
             if edit is not None and (keep_idle or edit.effect != 0 or new[0] not in self._same_bits):
                 edits.append(edit)
@@ -136,7 +136,7 @@ class Edits:
         edit.effect = None  # Only the first op of the block was tested.
         return edit
 
-    def _key(self, op: Op) -> Hashable:
+    def _diff_key(self, op: Op) -> Hashable:
         """Return what two ops must have in common for the diff to line them up."""
         module = op.scope.module
         shared = module in self._actual.modules and module in self._golden.modules
@@ -148,14 +148,18 @@ class Edits:
         ``other_side`` counts the keys of that side's ops.
         """
         idle = {index for index in indexes if changes_nothing(trace.ops[index], trace)}
-        spare = other_side - Counter(self._key(trace.ops[index]) for index in indexes if index not in idle)
-        return [index for index in indexes if index not in idle or spare[self._key(trace.ops[index])]]
+        spare = other_side - Counter(
+            self._diff_key(trace.ops[index]) for index in indexes if index not in idle
+        )
+        return [index for index in indexes if index not in idle or spare[self._diff_key(trace.ops[index])]]
 
-    def _blocks(self, in_run: list[int], in_golden: list[int]) -> Iterator[tuple[list[int], list[int]]]:
+    def _aligned_blocks(
+        self, in_run: list[int], in_golden: list[int]
+    ) -> Iterator[tuple[list[int], list[int]]]:
         """Yield the ops of both sides in order: like ones in pairs, and each run of others as one block."""
         codes: dict[Hashable, int] = {}
         keys = [
-            [codes.setdefault(self._key(trace.ops[index]), len(codes)) for index in side]
+            [codes.setdefault(self._diff_key(trace.ops[index]), len(codes)) for index in side]
             for trace, side in ((self._actual, in_run), (self._golden, in_golden))
         ]
         ours = theirs = 0
@@ -312,7 +316,7 @@ class Edits:
             return None
         now = replay.rerun("float64")
         then = replay.rerun("float64", inputs, arguments, name)
-        if not now or not then or _sizes(now) != _sizes(then):
+        if not now or not then or _sizes_by_slot(now) != _sizes_by_slot(then):
             return None
         if name and self._reran_namesake(old, now, then):
             return None
@@ -362,7 +366,7 @@ def _change_of_numbers(changes: dict[str, tuple[Any, Any]]) -> float | None:
     return change if change > limits.NEGLIGIBLE else 0.0
 
 
-def _sizes(arrays: Arrays) -> dict[str, int]:
+def _sizes_by_slot(arrays: Arrays) -> dict[str, int]:
     return {slot: array.size for slot, array in arrays.items()}
 
 
@@ -384,12 +388,12 @@ def _effect_of_running(block: list[int], trace: Trace) -> float | None:
         return None
     [output] = (trace.values[value] for value in ops[-1].outputs.values())
     inputs = {value for op in ops for value in op.inputs.values()} - made
-    differences = [measure(trace.values[value], output) for value in inputs]
+    differences = [measure_difference(trace.values[value], output) for value in inputs]
     effect = min((d.error for d in differences if d and not d.mismatch), default=0.0)
     # Several ops on one tensor may undo each other but for their rounding.
     allowed = limits.suspect_threshold(0.0, output.dtype)
     if len(ops) > 1 and len(inputs) == 1 and output.dtype in FLOATS:
-        allowed += limits.rounding(FLOATS[output.dtype].eps)
+        allowed += limits.rounding_error_limit(FLOATS[output.dtype].eps)
     return effect if effect > allowed else None
 
 
@@ -403,7 +407,7 @@ def _describe_argument(op: Op, slot: str, trace: Trace) -> object:
 def changes_nothing(op: Op, trace: Trace) -> bool:
     """Return whether each output of an op has the very bits of one of its inputs."""
 
-    def content(index: int) -> Hashable:
+    def content_key(index: int) -> Hashable:
         return trace.values[index].content or index
 
-    return {*map(content, op.outputs.values())} <= {*map(content, op.inputs.values())}
+    return {*map(content_key, op.outputs.values())} <= {*map(content_key, op.inputs.values())}

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Struct, structs
 
 from pytest_msprobe.judge.codes import Status
-from pytest_msprobe.judge.limits import original_dtype, rounding
-from pytest_msprobe.judge.measure import Difference, measure
+from pytest_msprobe.judge.limits import original_dtype, rounding_error_limit
+from pytest_msprobe.judge.measure import Difference, measure_difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.trace.dtypes import FLOATS, canonical_dtype, eps_of
 from pytest_msprobe.trace.fingerprint import MASK_BELOW, WHOLE_FLOATS
@@ -56,7 +56,7 @@ class ErrorState(Struct, frozen=True, gc=False):
         return self.faulty or bool(self.changes)
 
 
-def merge(states: Iterable[ErrorState]) -> ErrorState:
+def merge_error_states(states: Iterable[ErrorState]) -> ErrorState:
     """Return what an op's output inherits from its inputs: their worst errors, and all their flags."""
     error = noise = peak = eps = 0.0
     unpaired = faulty = excused = diverged = hides_edits = False
@@ -109,7 +109,7 @@ class ListOpInputs:
     def merged(self, slot: str) -> ErrorState | None:
         """Return the merged state of the inputs behind one output, or None if it depends on all of them."""
         at_position = self._by_position.get(slot.rpartition(".")[2])
-        return merge([*at_position, *self._by_position.get("", ())]) if at_position else None
+        return merge_error_states([*at_position, *self._by_position.get("", ())]) if at_position else None
 
 
 class Dataflow:
@@ -192,13 +192,13 @@ class ErrorTracker:
         """Measure two values, by their elements if possible. Returns None if either has no summary."""
         if (ours, theirs) not in self._differences:
             values = self.comparable(self.actual.trace.values[ours], self.golden.trace.values[theirs])
-            found = measure(*values)
+            found = measure_difference(*values)
             if found is None:
                 return None
             if not found.identical and not found.mismatch:
                 arrays = self.elements(ours, theirs)
                 if arrays[1] is not None:
-                    found = measure(*values, *arrays) or found
+                    found = measure_difference(*values, *arrays) or found
             if self.any_dtype and found.mask_error:  # Each dtype has its own lowest number to mask with.
                 found = structs.replace(found, error=found.distance / found.scale, mask_error=0.0, peak=0.0)
             self._differences[ours, theirs] = found
@@ -219,7 +219,7 @@ class ErrorTracker:
                     todo.extend(missing)
                 else:
                     current = todo.pop()
-                    self._states[current] = self._derive(current)
+                    self._states[current] = self._derive_from_parents(current)
         return self._states[index]
 
     def unmeasured_ancestry(self, index: int) -> tuple[list[int], set[int]]:
@@ -234,11 +234,11 @@ class ErrorTracker:
         """Return the ops of the run and of the golden between two values and the last measured ones."""
         return self.unmeasured_ancestry(ours)[0], self.unmeasured_golden_ops(theirs)
 
-    def _derive(self, index: int) -> ErrorState:
+    def _derive_from_parents(self, index: int) -> ErrorState:
         """Work out the state of a value that no op has made, from its parents, such as the terms of a sum."""
         values = self.actual.trace.values
         value = values[index]
-        merged = merge(self._states[parent] for parent in value.parents)
+        merged = merge_error_states(self._states[parent] for parent in value.parents)
         error = self.summed_error(index, lambda parent: self._states[parent].error)
         noise = error
         if merged.changes:
@@ -262,7 +262,7 @@ class ErrorTracker:
     def inherit(self, op: Op, *, paired: bool) -> None:
         """Give an op's outputs the merged state of its inputs, which holds until they are measured."""
         inputs = {slot: self.state_of(value) for slot, value in op.inputs.items()}
-        everything = merge(inputs.values())
+        everything = merge_error_states(inputs.values())
         by_position = ListOpInputs(op, inputs)
         for slot, index in op.outputs.items():
             if index in self._states:
@@ -291,8 +291,10 @@ class ErrorTracker:
         values = self.golden.trace.values
         if partner == theirs or not self.state_of(ours).hides_edits:
             return False
-        difference = measure(values[partner], values[theirs])
-        return difference is not None and difference.error > rounding(eps_of(values[theirs].dtype))
+        difference = measure_difference(values[partner], values[theirs])
+        return difference is not None and difference.error > rounding_error_limit(
+            eps_of(values[theirs].dtype)
+        )
 
     def link(self, ours: int, theirs: int) -> None:
         """Note that two values stand in the same place, whether or not they agree."""

@@ -17,7 +17,7 @@ from pytest_msprobe.judge.call.judge import NOT_REPEATABLE
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.limits import NOISE, SLACK, Ruling
 from pytest_msprobe.judge.measure import Difference
-from pytest_msprobe.judge.reasons import Reason, Why, quoted
+from pytest_msprobe.judge.reasons import Reason, Why, reason_from_sentence
 from pytest_msprobe.judge.run.own_inputs import OwnInputsCheck
 from pytest_msprobe.judge.run.sensitivity import InputSensitivity
 from pytest_msprobe.trace.dtypes import FLOATS
@@ -76,7 +76,7 @@ class GainJudge:
         if own is None and slot not in (self._sensitivity.undisturbed or {}):
             return None
         if difference.mismatch:
-            limit = limits.rounding(traits.eps, traits.terms) + traits.unseen_error
+            limit = limits.rounding_error_limit(traits.eps, traits.terms) + traits.unseen_error
             return Examined(
                 Ruling(passed=False, error=error, limit=0.0, rule="exact match"), repro_limit=limit
             )
@@ -87,7 +87,7 @@ class GainJudge:
             return Examined(
                 Ruling(passed=True, error=error, limit=error, rule="the free sign of each vector")
             )
-        limit = self._limit(slot, difference, traits, own)
+        limit = self._sum_allowed_error(slot, difference, traits, own)
         ruling = Ruling(
             passed=error <= limit, error=error, limit=limit, rule="rounding and the reach of its input error"
         )
@@ -95,10 +95,12 @@ class GainJudge:
             return Examined(ruling)
         return self._explain_failure(slot, ruling, traits, is_right=is_right)
 
-    def _limit(self, slot: str, difference: Difference, traits: OutputTraits, own: Outcome | None) -> float:
+    def _sum_allowed_error(
+        self, slot: str, difference: Difference, traits: OutputTraits, own: Outcome | None
+    ) -> float:
         """Add up what may move the output. Each source costs reruns, so it stops when it has enough."""
         error = difference.error
-        rounding = limits.rounding(traits.eps, traits.terms)
+        rounding = limits.rounding_error_limit(traits.eps, traits.terms)
         if own and not own.failed:  # Allow this run's measured error, and as much again for the golden's.
             rounding = max(rounding, SLACK * own.error)
         limit = rounding + traits.unseen_error
@@ -133,7 +135,7 @@ class GainJudge:
         ``is_right`` says that the output has passed the check against float64.
         """
         if not self._sensitivity.repeatable:
-            return Examined(ruling, quoted(NOT_REPEATABLE), ruling.limit)
+            return Examined(ruling, reason_from_sentence(NOT_REPEATABLE), ruling.limit)
         if is_right and traits.is_compiled:
             return Examined(ruling, Reason(Why.COMPILED_CODE_CHANGED), ruling.limit)
         if not is_right or not self._own.is_confirmed(slot):

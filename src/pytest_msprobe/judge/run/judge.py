@@ -25,7 +25,7 @@ from pytest_msprobe.judge.run.blame import CauseFinder
 from pytest_msprobe.judge.run.changes import Changes, status_of
 from pytest_msprobe.judge.run.collectives import total_norm
 from pytest_msprobe.judge.run.edits import Edit, Edits
-from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, merge
+from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, merge_error_states
 from pytest_msprobe.judge.run.own_inputs import OwnInputsCheck
 from pytest_msprobe.judge.run.pair import OpPair
 from pytest_msprobe.judge.run.partners import Partners
@@ -113,7 +113,7 @@ class RunJudge:
         if op.kind == "op" and all(tracker.state_of(value).measured for value in op.outputs.values()):
             self.rounding.release(index)
         if op.collective:
-            self.verdict.shares[op.collective.key] = self._contribution(op, paired=partner is not None)
+            self.verdict.shares[op.collective.key] = self._rank_contribution(op, paired=partner is not None)
         tracker.arrays = {}
 
     def ignores_every_op(self) -> bool:
@@ -122,9 +122,9 @@ class RunJudge:
         ignored = (self._rules.ignores(op, self.actual.values[value].dtype) for op, value in outputs)
         return bool(outputs) and all(ignored)
 
-    def _contribution(self, op: Op, *, paired: bool) -> RankContribution:
+    def _rank_contribution(self, op: Op, *, paired: bool) -> RankContribution:
         """Describe what this rank has put into a collective."""
-        inputs = merge(map(self.tracker.state_of, op.inputs.values()))
+        inputs = merge_error_states(map(self.tracker.state_of, op.inputs.values()))
         return RankContribution(
             error=inputs.error,
             norm=total_norm([self.actual.values[value] for value in op.inputs.values()]),
@@ -405,7 +405,11 @@ class RunJudge:
         """
         if rule is not None:
             self.tracker.rule_was_needed = True
-        if rule is not None or inherited.diverged or difference.error > limits.ceiling(inherited.eps):
+        if (
+            rule is not None
+            or inherited.diverged
+            or difference.error > limits.output_drift_ceiling(inherited.eps)
+        ):
             return structs.replace(inherited, excused=True)
         return inherited
 
@@ -427,7 +431,9 @@ class RunJudge:
             difference=difference,
             input_error=inherited.error,
         )
-        terms = limits.terms((self.actual.values[value] for value in op.inputs.values()), golden)
+        terms = limits.estimate_sum_length(
+            (self.actual.values[value] for value in op.inputs.values()), golden
+        )
         self.findings.rows.append(row)
         self.verdict.awaited.append(
             PendingCollective(row, position=call.index, golden=golden, eps=inherited.eps, terms=terms)

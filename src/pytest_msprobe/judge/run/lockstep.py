@@ -56,7 +56,7 @@ class Lockstep:
                 other = theirs.get(slot, -1)
                 value = values[index]
                 new = partner.get(index) != other
-                if new and not self._pair(index, other):
+                if new and not self._pair_and_check_identical(index, other):
                     return False
                 if ours is op.outputs:
                     compared += value.summary is not None or self._by_form
@@ -66,7 +66,7 @@ class Lockstep:
         self.compared += compared
         return True
 
-    def _pair(self, index: int, other: int) -> bool:
+    def _pair_and_check_identical(self, index: int, other: int) -> bool:
         """Pair two values that are both still free, and return whether they are identical."""
         if other < 0 or index in self._partner or other in self._taken:
             return False

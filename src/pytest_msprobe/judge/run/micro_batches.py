@@ -7,7 +7,7 @@ from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.records import Trace
 
 
-def locate(findings: list[Finding], trace: Trace) -> None:
+def assign_micro_batches(findings: list[Finding], trace: Trace) -> None:
     """Set ``micro_batch`` on each finding whose step calls the model more than once."""
     if not findings:
         return

@@ -11,7 +11,7 @@ from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.judge import CallJudge
 from pytest_msprobe.judge.call.replay import Outcome
 from pytest_msprobe.judge.measure import Difference, error_to_fingerprint
-from pytest_msprobe.judge.reasons import Reason, Why, quoted
+from pytest_msprobe.judge.reasons import Reason, Why, reason_from_sentence
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Op, Trace, Value
@@ -92,7 +92,7 @@ class OwnInputsCheck:
             return None
         reasons = []
         if outcome.detail:
-            reasons.append(quoted(outcome.detail))
+            reasons.append(reason_from_sentence(outcome.detail))
         elif np.isfinite(outcome.error):
             reasons.append(Reason(Why.OFF_FLOAT64, error=outcome.error))
         found = Finding.because(

@@ -12,11 +12,11 @@ from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.codes import Cause
 from pytest_msprobe.judge.limits import Ruling
-from pytest_msprobe.judge.measure import Difference, measure
+from pytest_msprobe.judge.measure import Difference, measure_difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.judge.reasons import Reason, Why
 from pytest_msprobe.judge.run import stored_op
-from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, ListOpInputs, merge
+from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, ListOpInputs, merge_error_states
 from pytest_msprobe.judge.run.gain import Examined, GainJudge, OutputTraits
 from pytest_msprobe.judge.run.own_inputs import OwnInputsCheck
 from pytest_msprobe.judge.run.sensitivity import InputSensitivity
@@ -73,7 +73,7 @@ class OpPair:
 
     @cached_property
     def _merged(self) -> ErrorState:
-        return merge(self._inputs.values())
+        return merge_error_states(self._inputs.values())
 
     @cached_property
     def _by_list_position(self) -> ListOpInputs:
@@ -130,7 +130,7 @@ class OpPair:
             return None
         golden = self._tracker.golden.trace.values[theirs]
         if eps_of(golden.dtype) <= EPS32 and golden.dtype in FLOATS and not difference.mismatch:
-            arithmetic = limits.rounding(eps_of(golden.dtype), self._terms(golden))
+            arithmetic = limits.rounding_error_limit(eps_of(golden.dtype), self._estimate_sum_length(golden))
             is_near = max(difference.error, difference.peak / _PEAK_OF_ROUNDING) <= arithmetic
             if is_near and difference.error <= self._size_of_update(slot, golden) * _SHARE_OF_UPDATE:
                 return None
@@ -141,11 +141,13 @@ class OpPair:
     def _size_of_update(self, slot: str, golden: Value) -> float:
         """Return how far an op that works in place has moved its argument in the golden."""
         before = self._golden.inputs.get(argument_slot(slot)) if is_written_slot(slot) else None
-        moved = None if before is None else measure(self._tracker.golden.trace.values[before], golden)
+        moved = (
+            None if before is None else measure_difference(self._tracker.golden.trace.values[before], golden)
+        )
         return math.inf if moved is None else moved.error
 
-    def _terms(self, output: Value) -> float:
-        return limits.terms((self._values[value] for value in self.op.inputs.values()), output)
+    def _estimate_sum_length(self, output: Value) -> float:
+        return limits.estimate_sum_length((self._values[value] for value in self.op.inputs.values()), output)
 
     def examine(self, slot: str, theirs: int, difference: Difference) -> Examined:
         """Rule on whether rounding and the errors of its inputs account for an output's difference."""
@@ -156,7 +158,7 @@ class OpPair:
             or difference.mismatch in ("shape", "dtype")
         )
         if self._gain_judge and comparable:
-            traits = self._traits(slot, golden, difference)
+            traits = self._gather_output_traits(slot, golden, difference)
             if examined := self._gain_judge.judge(slot, golden, difference, traits):
                 return examined
         if self._tracker.stored and not difference.mismatch and not self._is_stray_write(slot):
@@ -170,7 +172,7 @@ class OpPair:
     def _examine_without_rerun(self, slot: str, golden: Value, difference: Difference) -> Examined:
         """Hold an op that cannot be rerun to a fixed gain, since nothing shows how it amplifies an error."""
         inherited = self.inherited(slot).error
-        terms = self._terms(golden)
+        terms = self._estimate_sum_length(golden)
         reason = None
         limit = limits.without_rerun(inherited, self._eps, terms)
         if self.op.op == UNSEEN_WRITE or (self.replay is not None and self.replay.needs_reference()):
@@ -182,7 +184,7 @@ class OpPair:
         ruling = Ruling(passed=difference.error <= limit, error=difference.error, limit=limit, rule=rule)
         return Examined(ruling, reason, repro_limit=limit)
 
-    def _traits(self, slot: str, golden: Value, difference: Difference) -> OutputTraits:
+    def _gather_output_traits(self, slot: str, golden: Value, difference: Difference) -> OutputTraits:
         """Gather what the judge of the gain needs to know of an output."""
         # A rerun cannot disturb a number among the arguments, or a result saved for backward.
         saved = [
@@ -196,11 +198,13 @@ class OpPair:
         coarser = bool(self.op.precision or self._golden.precision) or self._eps > own_eps
         return OutputTraits(
             eps=self._eps,
-            terms=self._terms(golden),
+            terms=self._estimate_sum_length(golden),
             unseen_error=unseen,
             any_sign=Trait.FREE_SIGN in traits_of(self.op.op),
             coarser=coarser,
-            most_lost=1.0 if self.op.phase == "backward" else limits.ceiling(self._eps) * _SHARE_OF_CEILING,
+            most_lost=1.0
+            if self.op.phase == "backward"
+            else limits.output_drift_ceiling(self._eps) * _SHARE_OF_CEILING,
             is_compiled=self.op.op == COMPILED,
             is_foreign=self.op.foreign,
         )
@@ -224,7 +228,7 @@ class OpPair:
         forward_input_error = max(
             (self._inputs[name].error for name in slots if not is_gradient_slot(name)), default=0.0
         )
-        return stored_op.judge(
+        return stored_op.judge_result(
             self.op,
             inputs,
             golden,

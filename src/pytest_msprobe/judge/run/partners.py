@@ -37,7 +37,9 @@ class Partners:
             if (differing and index != expected) or not self._is_same_call(op, golden, can_rerun):
                 continue
             pairs = [(value, golden.inputs[slot]) for slot, value in op.inputs.items()]
-            mismatched = (pair for pair in pairs if not self._correspond(*pair, differs=pair[0] in differing))
+            mismatched = (
+                pair for pair in pairs if not self._are_same_tensor(*pair, differs=pair[0] in differing)
+            )
             if (first := next(mismatched, None)) is None:
                 in_place = golden.scope == op.scope or op.phase == "backward"
                 if in_place or not any(self._only_outliers_agree(*pair) for pair in pairs):
@@ -62,7 +64,7 @@ class Partners:
         # Its result has the form of a tensor that it does not read, or that vmap has batched.
         return not any(d and d.mismatch in ("shape", "dtype") for d in differences)
 
-    def _correspond(self, ours: int, theirs: int, *, differs: bool) -> bool:
+    def _are_same_tensor(self, ours: int, theirs: int, *, differs: bool) -> bool:
         """Return whether two inputs are one tensor. If ours is known to differ, its numbers cannot tell."""
         tracker = self._tracker
         content = self._golden.values[theirs].content
@@ -89,7 +91,7 @@ class Partners:
     def _pick_record(self, op: Op, expected: int | None) -> int | None:
         """Pair a record by its name, or by its values if names have shifted, as when a layer has moved."""
 
-        def agrees(index: int) -> bool:
+        def outputs_agree(index: int) -> bool:
             theirs = self._golden.ops[index].outputs
             return theirs.keys() == op.outputs.keys() and all(
                 self._agreement.can_pair(value, theirs[slot]) for slot, value in op.outputs.items()
@@ -100,16 +102,18 @@ class Partners:
             return expected
         if op.kind != "module":
             candidates = self._aligner.candidates(op, ())
-            return next((i for i in candidates if self._golden.ops[i].op == op.op and agrees(i)), expected)
+            return next(
+                (i for i in candidates if self._golden.ops[i].op == op.op and outputs_agree(i)), expected
+            )
         if expected is None or self._golden.ops[expected].op == op.op:
             return expected
         # Another class is another layer, unless its ops are new too.
-        return expected if all(s.unpaired for s in states) or agrees(expected) else None
+        return expected if all(s.unpaired for s in states) or outputs_agree(expected) else None
 
     def slots(self, op: Op, old: Op) -> dict[str, str]:
         """Return the golden's slot for each of a record's: by its name, or else by shape and nearness."""
 
-        def error(slot: str, other: str) -> float:
+        def output_error(slot: str, other: str) -> float:
             if slot in op.counted and other in old.counted:
                 return self._tracker.error(op.counted[slot], old.counted[other])
             return self._tracker.error(op.outputs[slot], old.outputs[other])
@@ -124,7 +128,7 @@ class Partners:
         shifted = len(op.outputs) != len(old.outputs) and not all(shapes_match(slot, slot) for slot in shared)
         slots = {slot: slot for slot in shared if not (shifted and slot.split(".")[-1].isdigit())}
         candidates = [
-            (error(slot, other), is_cache(slot) == is_cache(other), slot, other)
+            (output_error(slot, other), is_cache(slot) == is_cache(other), slot, other)
             for slot in op.outputs
             if slot not in slots
             for other in old.outputs

@@ -171,7 +171,7 @@ class ResultJudge:
         op = self._actual.ops[index]
         value = self._actual.values[ours]
         state = self._tracker.state_of(ours)
-        ceiling = limits.ceiling(state.eps) if value.dtype in FLOATS else 0.0
+        ceiling = limits.output_drift_ceiling(state.eps) if value.dtype in FLOATS else 0.0
         if state.rewrite is not None and not self._tracker.saw_backward and not self._tracker.rule_was_needed:
             return self._judge_after_rewrite(op, value, self._changes.rewrites[state.rewrite], error, ceiling)
         if op.kind != "output" or not 0 < ceiling < error:

@@ -17,7 +17,7 @@ from pytest_msprobe.judge.call.flat_replay import FlatReplay
 from pytest_msprobe.judge.call.replay import Arrays
 from pytest_msprobe.judge.limits import OUTLIERS, SLACK
 from pytest_msprobe.judge.measure import measure_fingerprints
-from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, ListOpInputs, merge
+from pytest_msprobe.judge.run.error_tracker import ErrorState, ErrorTracker, ListOpInputs, merge_error_states
 from pytest_msprobe.judge.run.sensitivity import REACH
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask, norm
@@ -32,7 +32,8 @@ _FEW_ELEMENTS = 8  # A smaller value gets all the trials.
 # other ties than the trial, so the limit is this many times that jump.
 _JUMPS = 2
 # An op in float32 is taken to lose this many epsilons on the way, besides the rounding of its sums. It is a
-# quarter of the 16 that ``limits.rounding`` allows at most, since this is typical noise and gets SLACK too.
+# quarter of the 16 that ``limits.rounding_error_limit`` allows at most, since this is typical noise and gets
+# SLACK too.
 _STEPS_OF_AN_OP = 4
 _UNIFORM = math.sqrt(3)  # the bound of uniform noise, over its root mean square
 _GAUSSIAN = 1.5  # the root mean square of normal numbers, over their median size
@@ -90,13 +91,13 @@ class RoundingEstimator:
 
         Trials stop once the limit has reached ``needed``.
         """
-        typical = self._measure(0, value, eps)
+        typical = self._measure_noise_error(0, value, eps)
         limit = SLACK * typical
         is_small = self._trace.values[value].size < _FEW_ELEMENTS
         for trial in range(1, len(_PUSHES) if is_small else _TRIALS_FOR_LARGE_VALUES):
             if limit >= needed:
                 break
-            pushed = self._measure(trial, value, eps)
+            pushed = self._measure_noise_error(trial, value, eps)
             push = abs(_PUSHES[trial])
             is_jump = pushed > limits.GAIN * push * typical and not is_small
             limit = max(limit, _JUMPS * pushed if is_jump or not typical else SLACK * pushed / push)
@@ -116,14 +117,14 @@ class RoundingEstimator:
                     return rms > OUTLIERS * typical
         return None
 
-    def _measure(self, trial: int, value: int, eps: float) -> float:
+    def _measure_noise_error(self, trial: int, value: int, eps: float) -> float:
         """Rerun the ops behind a value in one trial, and return the relative error that the noise causes."""
 
         def is_known(index: int) -> bool:
             return (trial, index) in self._redone or self._tracker.state_of(index).measured
 
         for index in self._tracker.actual.ops_behind(value, is_known)[0]:
-            self._redo(trial, index, eps)
+            self._rerun_exact_and_noisy(trial, index, eps)
         held = sum(exact.size for exact, _ in self._redone.values())
         while held > _KEPT_ELEMENTS or len(self._redone) > _KEPT_RERUNS:
             held -= self._redone.pop(next(iter(self._redone)))[0].size
@@ -139,14 +140,14 @@ class RoundingEstimator:
             return self._tracker.summed_error(value, lambda part: self._noise.get((trial, part), inherited))
         return self._noise.get((trial, value), inherited)
 
-    def _redo(self, trial: int, index: int, eps: float) -> None:
+    def _rerun_exact_and_noisy(self, trial: int, index: int, eps: float) -> None:
         """Rerun one op exactly and with noise, and keep both results for the ops that follow."""
         op = self._trace.ops[index]
         values = self._trace.values
         replay = self.replays.get(index)
         exact, noisy = self._rerun_twice(trial, op, replay, eps) if replay is not None else (None, None)
         given = {slot: ErrorState(noise=self._noise_of(trial, value)) for slot, value in op.inputs.items()}
-        everything = merge(given.values())
+        everything = merge_error_states(given.values())
         by_position = ListOpInputs(op, given)
         inputs = [values[value] for value in op.inputs.values()]
         for slot, output in op.outputs.items():
@@ -154,7 +155,7 @@ class RoundingEstimator:
             summary = values[output].summary
             if self._tracker.actual.producer.get(output) != index:
                 continue
-            size = self._rounding_of_op(op, output, limits.terms(inputs, value), eps)
+            size = self._rounding_of_op(op, output, limits.estimate_sum_length(inputs, value), eps)
             actual = replay.outputs().get(slot) if replay else None
             sizes = {len(side[slot]) if side and slot in side else None for side in (exact, noisy)}
             if not (exact and noisy and summary) or actual is None or sizes != {len(actual)}:
@@ -163,7 +164,7 @@ class RoundingEstimator:
                 continue
             moved = noisy[slot]
             if not np.array_equal(exact[slot], actual):  # Otherwise the op has rounded nothing.
-                moved = _with_noise(moved, size * _draw(trial, output, moved.size))
+                moved = _with_noise(moved, size * _draw_uniform_noise(trial, output, moved.size))
             self._redone[trial, output] = exact[slot], moved
             if summary.sketch is not None:
                 units = measure_fingerprints(summary, summary, value)
@@ -205,7 +206,7 @@ class RoundingEstimator:
         if value.dtype not in FLOATS or (value.name and not error):
             return None
         # The other way to the result may round where this one does not, so the inputs are rounded too.
-        draw = _draw(trial, index, array.size)
+        draw = _draw_uniform_noise(trial, index, array.size)
         noisy = _with_noise(array, min(eps_of(value.dtype), eps) / 2 * draw)
         if error:
             typical, rms = _median_and_rms(array)
@@ -222,7 +223,7 @@ class RoundingEstimator:
         return array, noisy
 
 
-def _draw(trial: int, value: int, size: int) -> Array:
+def _draw_uniform_noise(trial: int, value: int, size: int) -> Array:
     """Return uniform noise of the trial's size. Each value has its own, which a negative trial negates."""
     seed = trial - 1 if _PUSHES[trial] < 0 else trial
     return _PUSHES[trial] * np.random.default_rng([seed, value]).uniform(-1, 1, size)

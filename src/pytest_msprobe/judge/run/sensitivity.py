@@ -64,7 +64,7 @@ class InputSensitivity:
         first = self.undisturbed
         if first is None or (again := self._replay.rerun(self._way)) is None:
             return False
-        allowed = _REPEATABLE if self._way == "float64" else limits.rounding(self._eps)
+        allowed = _REPEATABLE if self._way == "float64" else limits.rounding_error_limit(self._eps)
         return all(
             norm(abs_diff(again[slot], first[slot])) <= allowed * norm(abs_diff(first[slot], 0))
             for slot in first
@@ -78,13 +78,17 @@ class InputSensitivity:
             reach = _MARGIN * self._relative_error(self._envelope, slot, difference)
             if reach >= needed or self._pushes >= 2 * (ROUNDS + _SHAPED_ROUNDS):
                 return reach
-            self._push()
+            self._widen_output_envelope()
 
     def to_measured_errors(self, slot: str, difference: Difference) -> float:
         """Return the relative error that errors no larger than the inputs' own cause, in three shapes."""
         if not self.repeatable:
             return 0.0
-        shapes = [self._disturbance(1), self._disturbance(1, aligned=True), self._concentrated_disturbance(1)]
+        shapes = [
+            self._input_perturbations(1),
+            self._input_perturbations(1, aligned=True),
+            self._concentrated_disturbance(1),
+        ]
         return max(self._relative_error(self._movement_after(steps), slot, difference) for steps in shapes)
 
     def size_of_output(self, slot: str, difference: Difference) -> float:
@@ -125,7 +129,7 @@ class InputSensitivity:
             s: abs_diff(result[s], base[s]) for s in base if s in result and result[s].size == base[s].size
         }
 
-    def _disturbance(self, reach: float, *, aligned: bool = False, ties: bool = False) -> Arrays:
+    def _input_perturbations(self, reach: float, *, aligned: bool = False, ties: bool = False) -> Arrays:
         """Return errors to add to each input, of ``reach`` times its measured error.
 
         With ``aligned`` they all have one sign. With ``ties`` each is at least a last bit, to flip a tie.
@@ -148,7 +152,7 @@ class InputSensitivity:
 
     def _concentrated_disturbance(self, reach: float) -> Arrays:
         """Return errors that lie where another operand is large, which a product amplifies."""
-        steps = dict(self._disturbance(reach))
+        steps = dict(self._input_perturbations(reach))
         for slot, step in steps.items():
             for other, x in self._inputs.items():
                 if other != slot and x.size == step.size:
@@ -167,12 +171,12 @@ class InputSensitivity:
     def _steps_of_round(self, turn: int) -> Arrays:
         """Return the errors to add to the inputs in one round."""
         if turn == 1:  # Real errors are not spread evenly: they may all lean one way, and add up in a sum.
-            return self._disturbance(1, aligned=True)
+            return self._input_perturbations(1, aligned=True)
         if turn == 2:
             return self._concentrated_disturbance(_CONCENTRATED_REACH)
-        return self._disturbance(REACH, ties=True)
+        return self._input_perturbations(REACH, ties=True)
 
-    def _push(self) -> None:
+    def _widen_output_envelope(self) -> None:
         """Widen, by one run, the envelope of outputs that the inputs' errors can produce."""
         turn, backwards = divmod(self._pushes, 2)
         self._pushes += 1

@@ -39,7 +39,7 @@ def norm_of(value: Value) -> float:
     return 0.0 if masked else value.summary.norm
 
 
-def ruling(difference: Difference, limit: float, why: str, possible: float = 0.0) -> Ruling:
+def rule_on_difference(difference: Difference, limit: float, why: str, possible: float = 0.0) -> Ruling:
     """Rule on a difference. An error between ``limit`` and ``possible`` passes as unexplained.
 
     That blames no op yet, and leaves it to the run's results to decide.
@@ -67,7 +67,7 @@ def may_tie(op: Op, inputs: Sequence[Value], output: Value, error: float) -> boo
     return jumps and error * max(value.size for value in (output, *inputs)) >= _NO_TIE_EXPECTED
 
 
-def cancellation(op: Op, terms: Sequence[Value], output: Value, difference: Difference) -> float:
+def cancellation_factor(op: Op, terms: Sequence[Value], output: Value, difference: Difference) -> float:
     """Return how many times larger than a result its largest term is, by their stored norms."""
     largest = max(terms, key=norm_of, default=output)
     # A bias's gradient is a sum, and the errors of its terms may all point one way.
@@ -75,7 +75,7 @@ def cancellation(op: Op, terms: Sequence[Value], output: Value, difference: Diff
     return norm_of(largest) * math.sqrt(max(summed, 1.0)) / difference.scale
 
 
-def judge(
+def judge_result(
     op: Op,
     inputs: Sequence[Value],
     output: Value,
@@ -93,8 +93,8 @@ def judge(
     """
     tie = math.inf if may_tie(op, inputs, output, at_ties) else 0.0
     if output.dtype not in FLOATS:
-        return ruling(difference, 0.0, "exact match", tie)
-    limit = limits.without_rerun(inherited, eps, limits.terms(inputs, output))
+        return rule_on_difference(difference, 0.0, "exact match", tie)
+    limit = limits.without_rerun(inherited, eps, limits.estimate_sum_length(inputs, output))
     is_unary = op.phase == "forward" and len(inputs) == 1 and inputs[0].shape == output.shape
     if is_unary and Trait.UNARY_ELEMENTWISE in traits_of(op.op) and not difference.rough:
         if eps > EPS32:
@@ -110,22 +110,22 @@ def judge(
                 rule=BY_GAIN,
                 metric="error of the worst element",
             )
-        return ruling(difference, limit, BY_GAIN, limits.GAIN * level if inherited else 0.0)
+        return rule_on_difference(difference, limit, BY_GAIN, limits.GAIN * level if inherited else 0.0)
     if difference.error <= limit:
-        return ruling(difference, limit, BY_GAIN)
+        return rule_on_difference(difference, limit, BY_GAIN)
     # A few huge elements can hide the error of all others, until a norm or a division brings it out.
     brought = max(inherited, level) if inherited else 0.0
     terms = inputs[:1] if op.phase == "backward" else inputs
     possible = [
         tie,
         limit + limits.GAIN * brought + _half_sums(op, inputs, output),
-        limits.GAIN * (brought + eps) * cancellation(op, terms, output, difference),
-        limit * _steepness(op, inputs) if inherited else 0.0,
+        limits.GAIN * (brought + eps) * cancellation_factor(op, terms, output, difference),
+        limit * _error_magnification(op, inputs) if inherited else 0.0,
     ]
-    return ruling(difference, limit, BY_GAIN, max(possible))
+    return rule_on_difference(difference, limit, BY_GAIN, max(possible))
 
 
-def _steepness(op: Op, inputs: Sequence[Value]) -> float:
+def _error_magnification(op: Op, inputs: Sequence[Value]) -> float:
     """Return how much a forward op can magnify a relative error, at the stored size of its inputs."""
     if op.phase != "forward" or not inputs:
         return 1.0

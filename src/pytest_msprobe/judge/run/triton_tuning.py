@@ -27,7 +27,7 @@ def is_retuned(tracker: ErrorTracker, op: Op, golden: Op) -> bool:
         difference = tracker.difference(index, golden.outputs[slot])
         if difference is None or difference.mismatch:
             return False
-        own = limits.without_rerun(0.0, eps_of(value.dtype), limits.terms(inputs, value))
+        own = limits.without_rerun(0.0, eps_of(value.dtype), limits.estimate_sum_length(inputs, value))
         if difference.error > (
             limits.suspect_threshold(inherited, value.dtype) + own if value.dtype in FLOATS else 0.0
         ):

@@ -19,7 +19,7 @@ from pytest_msprobe.trace.unconsumed import (
     consumed_values,
     is_cache,
     is_step_of_method,
-    results,
+    result_record_outputs,
     unconsumed_outputs,
 )
 
@@ -41,11 +41,11 @@ class UnmatchedResults:
         judge = self._judge
         compared = set(self._judge.paired_slots.values())
         ours = UnmatchedValues(
-            judge, [end for end in results(self._actual) if end[:2] not in judge.paired_slots]
+            judge, [end for end in result_record_outputs(self._actual) if end[:2] not in judge.paired_slots]
         )
         lost = []
         ends = unconsumed_outputs(self._golden)
-        for end in results(self._golden):
+        for end in result_record_outputs(self._golden):
             op = self._golden.ops[end.op]
             value = self._golden.values[end.value]
             if judge.results.is_waived(op, end.slot, value):

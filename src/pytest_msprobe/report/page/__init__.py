@@ -21,31 +21,31 @@ _TEXTS = ("name", "tensor", "dtype", "module", "location", "status", "phase")
 _NUMBERS = ("input_error", "error", "limit", "time")
 
 
-def _asset(name: str) -> str:
+def _read_asset(name: str) -> str:
     return files(__name__).joinpath(name).read_text("utf-8")
 
 
 @cache
-def _template() -> jinja2.Template:
+def _load_template() -> jinja2.Template:
     """Return the page's template, with its style and script built in."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    script = _asset("table.js")
+    script = _read_asset("table.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     helpers = {
         "wording": wording,
         "figures": figures,
         "plots": plots,
         "tree": tree.module_tree,
-        "columns": _columns,
+        "columns": _table_by_columns,
     }
-    assets = {"script": Markup(script), "digest": digest, "style": Markup(_asset("page.css"))}
-    return environment.from_string(_asset("page.html"), helpers | assets)
+    assets = {"script": Markup(script), "digest": digest, "style": Markup(_read_asset("page.css"))}
+    return environment.from_string(_read_asset("page.html"), helpers | assets)
 
 
-def _columns(document: Document) -> dict[str, Any]:
+def _table_by_columns(document: Document) -> dict[str, Any]:
     """Return the table by columns, for the page's script, which builds only the rows in view.
 
     A text is stored once, in "words", and its cells hold its number. "focus" is the row to show first.
@@ -70,4 +70,4 @@ def render(documents: Sequence[Document]) -> str:
 
     A check that passed needs only ``test``, ``passed`` and ``compared``.
     """
-    return _template().render(documents=sorted(documents, key=lambda document: bool(document["passed"])))
+    return _load_template().render(documents=sorted(documents, key=lambda document: bool(document["passed"])))

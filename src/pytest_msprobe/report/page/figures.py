@@ -50,16 +50,16 @@ def chart(rows: Sequence[Row]) -> Chart | None:
         return None
     each = math.ceil(len(judged) / _PLACES)
     chosen = [
-        max(judged[start : start + each], key=lambda pair: _badness(pair[1]))
+        max(judged[start : start + each], key=lambda pair: _severity_sort_key(pair[1]))
         for start in range(0, len(judged), each)
     ]
-    figures = [x for _, row in chosen for x in (row["error"], _limit(row)) if x] or [1e-7]
+    figures = [x for _, row in chosen for x in (row["error"], _limit_to_draw(row)) if x] or [1e-7]
     low = min(max(math.floor(math.log10(min(figures))), -17), -1)
     high = max(min(math.ceil(math.log10(max(figures))), 2), low + 2)
     zero = TOP + HEIGHT
     pitch = WIDTH / len(chosen)
 
-    def y(figure: float | None) -> float:
+    def y_coordinate(figure: float | None) -> float:
         """Return the height of a figure. 0 has a line below the scale, and None goes to the top."""
         if figure == 0:
             return zero
@@ -69,30 +69,33 @@ def chart(rows: Sequence[Row]) -> Chart | None:
     marks = [
         Mark(
             x=round(LEFT + pitch * (place + 0.5), 1),
-            y=y((row["error"] or 0) if row["status"] == "passed" else row["error"]),
-            limit=y(limit) if (limit := _limit(row)) else None,
+            y=y_coordinate((row["error"] or 0) if row["status"] == "passed" else row["error"]),
+            limit=y_coordinate(limit) if (limit := _limit_to_draw(row)) else None,
             position=position,
             row=row,
         )
         for place, (position, row) in enumerate(chosen)
     ]
-    ticks = [(y(10.0**power), f"1e{power}") for power in range(high, low - 1, -max((high - low + 3) // 6, 1))]
+    ticks = [
+        (y_coordinate(10.0**power), f"1e{power}")
+        for power in range(high, low - 1, -max((high - low + 3) // 6, 1))
+    ]
     backward = next((mark.x - pitch / 2 for mark in marks if mark.row["phase"] == "backward"), None)
     if sum(a["phase"] != b["phase"] for a, b in pairwise(rows)) > 2:  # Several passes have no one beginning.
         backward = None
     return Chart(marks, [*ticks, (zero, "0")], backward, each, round(min(pitch, 14) / 2, 2))
 
 
-def _limit(row: Row) -> float | None:
+def _limit_to_draw(row: Row) -> float | None:
     """Return the limit to draw. There is none downstream of a fault, or for a metric on another scale."""
     relative = row["status"] != "downstream" and is_relative(row["metric"] or "")
     return row["limit"] if relative else None
 
 
-def _badness(row: Row) -> tuple[float, ...]:
+def _severity_sort_key(row: Row) -> tuple[float, ...]:
     """Return a sort key: the status first, then the error as a share of its limit, then the error."""
     error = row["error"] or 0.0
-    return _SEVERITY.get(row["status"], 0), error / limit if (limit := _limit(row)) else 0.0, error
+    return _SEVERITY.get(row["status"], 0), error / limit if (limit := _limit_to_draw(row)) else 0.0, error
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _NOT_THE_USERS = re.compile(
 )
 
 
-def _parse(raw: bytes) -> Any:
+def _decode_json(raw: bytes) -> Any:
     try:
         return msgspec.json.decode(raw)
     except ValueError:  # the slower parser knows bare NaN and byte order marks
@@ -49,7 +49,7 @@ def read_entries(file: Path, shown: str) -> tuple[dict[str, Any], bool]:
     problem = ""
     try:
         raw = file.read_bytes()
-        document = _parse(raw) if raw.strip() else {"data": {}}
+        document = _decode_json(raw) if raw.strip() else {"data": {}}
     except OSError as error:
         raise MsprobeError(f"Cannot read {shown}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
@@ -71,7 +71,7 @@ def read_beside(file: Path, name: str) -> dict[str, Any] | None:
     The result is empty if msprobe was told to leave the file out, and None if it is damaged.
     """
     try:
-        found = _parse(file.with_name(name).read_bytes() or b"{}")
+        found = _decode_json(file.with_name(name).read_bytes() or b"{}")
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.files import read_text
 from pytest_msprobe.store.msprobe import names
 from pytest_msprobe.store.msprobe.names import position_of
@@ -66,7 +66,7 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read(path: Path, shown: str) -> Any:
+def _load_yaml_file(path: Path, shown: str) -> Any:
     text = read_text(path, f"the mapping file {shown}")
     try:
         return yaml.load(text.expandtabs(2).replace("\xa0", " "), _TextLoader) or {}
@@ -89,7 +89,7 @@ class MappingFiles:
 
     def add(self, kind: str, path: Path, shown: str) -> None:
         """Read and validate a file of one of the ``KINDS``."""
-        content = _read(path, shown)
+        content = _load_yaml_file(path, shown)
         self.shown[kind] = shown
         if kind == "data":
             self._data = self._name_pairs(kind, content, "the file")
@@ -127,7 +127,7 @@ class MappingFiles:
             notes += self._note_absent("layer", children, parts)
         return notes
 
-    def _error(self, kind: str, problem: str) -> MsprobeError:
+    def _make_mapping_error(self, kind: str, problem: str) -> MsprobeError:
         sentence = problem if problem.endswith("?") else f"{problem}."
         return MsprobeError(
             f"{self.shown[kind]}: {sentence} The {kind} mapping reads as in `{_EXAMPLES[kind]}`."
@@ -135,14 +135,16 @@ class MappingFiles:
 
     def _as_dict(self, kind: str, given: object, where: str) -> dict[str, Any]:
         if not isinstance(given, dict):
-            raise self._error(kind, f"{where} holds no `name: name` pairs; is a space missing after a colon?")
+            raise self._make_mapping_error(
+                kind, f"{where} holds no `name: name` pairs; is a space missing after a colon?"
+            )
         return {key.strip(): value for key, value in given.items()}
 
     def _name_pairs(self, kind: str, given: object, where: str) -> dict[str, str]:
         pairs = self._as_dict(kind, given, where)
         for key, value in pairs.items():
             if not isinstance(value, str) or not value.strip():
-                raise self._error(kind, f"{key!r} needs one name after its colon")
+                raise self._make_mapping_error(kind, f"{key!r} needs one name after its colon")
         return {key: value.strip() for key, value in pairs.items()}
 
     def _parse_api(self, item: object) -> tuple[str, Counterpart]:
@@ -150,18 +152,20 @@ class MappingFiles:
         given = self._as_dict("api", item, "an item")
         known = [f"{side}_{key}" for side in ("ms", "pt") for key in ("api", *_SLOT_PREFIXES, *_UNUSED_LISTS)]
         if unknown := [key for key in given if key not in known]:
-            raise self._error("api", f"unknown key {unknown[0]!r}. {suggest(unknown[0], known).rstrip('.')}")
+            raise self._make_mapping_error(
+                "api", f"unknown key {unknown[0]!r}. {suggest_choice(unknown[0], known).rstrip('.')}"
+            )
         if not all(isinstance(given.get(key), str) and given[key] for key in ("ms_api", "pt_api")):
-            raise self._error("api", "an item needs both ms_api and pt_api")
+            raise self._make_mapping_error("api", "an item needs both ms_api and pt_api")
         slots: dict[str, str] = {}
         for key, prefix in _SLOT_PREFIXES.items():
             ours = given.get(f"ms_{key}") or []
             theirs = given.get(f"pt_{key}") or []
             lists = f"ms_{key} and pt_{key} of {given['ms_api']}"
             if not (isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs)):
-                raise self._error("api", f"{lists} are not equally long lists")
+                raise self._make_mapping_error("api", f"{lists} are not equally long lists")
             if not all(isinstance(place, str) for place in (*ours, *theirs)):
-                raise self._error("api", f"{lists} take plain positions")
+                raise self._make_mapping_error("api", f"{lists} take plain positions")
             slots |= {
                 f"{prefix}{place}": f"{prefix}{other}" for place, other in zip(ours, theirs, strict=True)
             }
@@ -178,7 +182,7 @@ class MappingFiles:
         top_level |= self._layers.get(actual.modules.get("", ""), {})
 
         @cache
-        def rename(path: str) -> str:
+        def translate_module_path(path: str) -> str:
             """Return the golden's path for a module: by the cell mapping, or below its renamed parent."""
             if path in cells or not path:
                 return cells.get(path, "")
@@ -190,9 +194,9 @@ class MappingFiles:
             children = self._layers.get(actual.modules.get(parent, ""), {}) if parent else top_level
             first, dot, rest = child.partition(".")
             new_child = children.get(child) or children.get(first, first) + dot + rest
-            return f"{rename(parent)}.{new_child}".lstrip(".")
+            return f"{translate_module_path(parent)}.{new_child}".lstrip(".")
 
-        return rename
+        return translate_module_path
 
     def _mapped_entries(self, actual: Trace, golden: Trace) -> dict[str, Counterpart]:
         """Return the counterpart of each entry whose tensors the data mapping names."""
@@ -207,7 +211,9 @@ class MappingFiles:
                 golden_entry, golden_slot = theirs[their_name]
                 counterpart = entries.setdefault(entry, Counterpart(golden_entry, {}))
                 if counterpart.name != golden_entry:
-                    raise self._error("data", f"the tensors of {entry} are mapped to two entries")
+                    raise self._make_mapping_error(
+                        "data", f"the tensors of {entry} are mapped to two entries"
+                    )
                 counterpart.slots[slot] = golden_slot
         return entries
 
@@ -223,7 +229,7 @@ class MappingFiles:
                 similar = [other for other in known if other[:12] == name[:12]] or list(known)
                 raise MsprobeError(
                     f"{self.shown[kind]}: the {side} has no {name!r}. The target's names go on the left, and "
-                    f"the golden's on the right. {suggest(name, similar[:2000])}"
+                    f"the golden's on the right. {suggest_choice(name, similar[:2000])}"
                 )
 
 

@@ -32,7 +32,7 @@ class EntryName(NamedTuple):
     phase: str
 
 
-def parse(name: str) -> EntryName:
+def parse_entry_name(name: str) -> EntryName:
     """Split an entry's name. An op has its number before the phase, and a module after it."""
     stem, middle, last = name.rsplit(".", 2) if name.count(".") > 1 else (name, "", "")
     if last in _PHASES:

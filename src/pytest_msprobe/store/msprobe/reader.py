@@ -137,7 +137,7 @@ def _starts_midway(data: dict[str, Any]) -> bool:
     A dump does not say that a scope or a list chose its entries, but their numbers may.
     """
     first_numbers: dict[str, str] = {}
-    for entry in map(names.parse, islice(data, 16)):
+    for entry in map(names.parse_entry_name, islice(data, 16)):
         if entry.kind == "op" and entry.phase == "forward":
             first_numbers.setdefault(entry.stem, entry.number)
     return any(number not in ("", "0") for number in first_numbers.values())
@@ -153,7 +153,7 @@ def _with_gradients_in_place(data: dict[str, Any]) -> Sequence[str]:
     }
     if not gradients:
         return list(data)
-    last_backward = {names.parse(name).stem: name for name in data if ".backward." in name}
+    last_backward = {names.parse_entry_name(name).stem: name for name in data if ".backward." in name}
     followers = {name: gradients.pop(stem) for stem, name in last_backward.items() if stem in gradients}
     order = []
     for name in data:
@@ -181,10 +181,10 @@ class _StepReader:
         self._latest_calls: dict[str, Op] = {}  # by stem
         self._collective_counts: Counter[str] = Counter()
 
-    def _scope(self, name: str) -> Scope:
+    def _module_call_scope(self, name: str) -> Scope:
         """Return the scope of the module call with this name, and note the module's class in the trace."""
         if name not in self._scopes:
-            entry = names.parse(name)
+            entry = names.parse_entry_name(name)
             scope = self._outside_modules
             if entry.kind != "op":
                 path, kind = names.module_of(entry.stem)
@@ -194,7 +194,7 @@ class _StepReader:
         return self._scopes[name]
 
     def add(self, name: str, content: Any) -> None:
-        entry = names.parse(name)
+        entry = names.parse_entry_name(name)
         if entry.kind == "save":
             op = Op(name, entry.stem.removesuffix("_grad"), self._outside_modules, "save", entry.phase)
             self._values.read(content, "value", op.outputs, numbers=True)
@@ -206,7 +206,7 @@ class _StepReader:
 
     def _add_gradients(self, name: str, entry: EntryName, content: dict[str, Any]) -> None:
         """Add one op for the gradient of each parameter of a module."""
-        scope = structs.replace(self._scope(name), call=-1)
+        scope = structs.replace(self._module_call_scope(name), call=-1)
         call = self._latest_calls.get(entry.stem)
         location = call.location if call else ""
         for parameter, grads in sorted(content.items()):
@@ -223,12 +223,12 @@ class _StepReader:
         ops = self._trace.ops
         location = self._locations.get(name, "")
         if kind == "module":
-            scope = self._scope(name)
+            scope = self._module_call_scope(name)
             op = Op(name, self._trace.modules[scope.module], scope, kind, phase, location)
         else:
             parent = self._parents.get(name)
             parent = parent[0] if type(parent) is list else parent  # Megatron adds the micro step
-            scope = self._scope(parent) if parent else self._outside_modules
+            scope = self._module_call_scope(parent) if parent else self._outside_modules
             op = Op(name, names.op_of(stem), scope, kind, phase, location)
         if phase == "forward":
             self._forward_calls[stem, number] = len(ops)
@@ -273,7 +273,7 @@ class _StepReader:
             return
         self._mark_meaningless_tensors(op, stem)
         if stem.startswith("Distributed."):
-            op.collective = self._collective(op)
+            op.collective = self._describe_collective(op)
 
     def _mark_meaningless_tensors(self, op: Op, stem: str) -> None:
         """Mark as blank the inputs that an op does not read, and the results that hold arbitrary numbers."""
@@ -293,7 +293,7 @@ class _StepReader:
             blank = structs.replace(self._trace.values[tensors[slot]], summary=None, origin="blank")
             tensors[slot] = self._trace.add(blank)
 
-    def _collective(self, op: Op) -> Collective:
+    def _describe_collective(self, op: Op) -> Collective:
         """Describe a distributed op, with a key that is the same on every rank that takes part.
 
         A dump names the group only where the caller did, and never its own rank.

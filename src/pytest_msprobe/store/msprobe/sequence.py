@@ -38,7 +38,7 @@ class _EntrySorter:
     """
 
     def __init__(self, data: dict[str, Any], stacks: dict[str, Any], parents: dict[str, Any]) -> None:
-        self._entries = {name: names.parse(name) for name in data}
+        self._entries = {name: names.parse_entry_name(name) for name in data}
         self._forward_calls = {
             (entry.stem, entry.number): name
             for name, entry in self._entries.items()
@@ -154,7 +154,7 @@ class _EntrySorter:
                 if before != after:
                     self._needs[next_call].add(name)
 
-    def _priority(self, name: str) -> tuple[Any, ...]:
+    def _entry_sort_key(self, name: str) -> tuple[Any, ...]:
         """Return the sort key among the entries that may come next. It ends with the name.
 
         First come modules whose result is there, then forward calls, then backward entries in the reverse
@@ -214,7 +214,7 @@ class _EntrySorter:
         queue: list[tuple[Any, ...]] = []
         done: dict[str, None] = {}
 
-        def enqueue(name: str) -> None:
+        def enqueue_if_ready(name: str) -> None:
             """Queue an entry once it waits for no other by name.
 
             One that still waits for a tensor is queued behind the others, since equal statistics can make a
@@ -222,10 +222,10 @@ class _EntrySorter:
             """
             needs = self._needs[name]
             if not any(type(need) is str for need in needs):
-                heapq.heappush(queue, (name in late, bool(needs), *self._priority(name)))
+                heapq.heappush(queue, (name in late, bool(needs), *self._entry_sort_key(name)))
 
         for name in self._needs:
-            enqueue(name)
+            enqueue_if_ready(name)
         others = iter(self._needs)  # for files that contradict each other
         while len(done) < len(self._needs):
             name = heapq.heappop(queue)[-1] if queue else next(others)
@@ -238,7 +238,7 @@ class _EntrySorter:
             for given in self._gives[name]:
                 for other in waiting.pop(given, ()):
                     self._needs[other].discard(given)
-                    enqueue(other)
+                    enqueue_if_ready(other)
         return list(done)
 
 

@@ -77,14 +77,14 @@ class ValueReader:
             mean,
             norm,
             crc=str(crc) if crc else "",
-            file=self._path(file) if file else "",
+            file=self._tensor_file_path(file) if file else "",
             requires_grad=requires_grad,
         )
         finite_norm = abs(norm) if norm is not None and abs(norm) < math.inf else 0.0
         summary = Summary(digest="", norm=finite_norm, nonfinite=nonfinite, statistics=statistics)
         return Value(self._dtypes[dtype], self._shapes[shape], summary)
 
-    def _path(self, name: object) -> str:
+    def _tensor_file_path(self, name: object) -> str:
         """Return the path of a tensor's file. A name that leads out of the folder is refused."""
         if name in ("-1", -1):  # msprobe did not save this tensor
             return ""
@@ -114,7 +114,7 @@ class ValueReader:
         if numbers and type(value) in _NUMBER_DTYPES:
             statistics = dict.fromkeys(("Max", "Min"), value)
             tensors[slot] = self._index_of(statistics | {"dtype": _NUMBER_DTYPES[type(value)], "shape": []})
-        return _literal(kind, value, item)
+        return _spell_plain_argument(kind, value, item)
 
 
 def _restore_infinity(statistic: float | None) -> float | None:
@@ -137,7 +137,7 @@ def _require_valid_shape(shape: tuple[Any, ...]) -> None:
         raise ValueError(f"{list(shape)[:8]} is no shape")
 
 
-def _literal(kind: str, value: Any, item: dict[str, Any]) -> Any:
+def _spell_plain_argument(kind: str, value: Any, item: dict[str, Any]) -> Any:
     """Spell an argument that is no tensor as our recorders would."""
     if kind in ("int", "bool", "str", "torch.Size", "torch.ProcessGroup"):
         return value

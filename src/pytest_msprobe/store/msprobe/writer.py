@@ -57,7 +57,7 @@ class _StepWriter:
         self._counts: Counter[str] = Counter()
         self._calls: dict[int, str] = {}  # by index, a forward call's name without ".forward"
 
-    def _numbered(self, stem: str) -> str:
+    def _add_call_number(self, stem: str) -> str:
         """Return the stem with its next call number."""
         stem = _safe_name(stem, 200)
         self._counts[stem] += 1
@@ -72,23 +72,23 @@ class _StepWriter:
         path = op.scope.module
         if op.kind == "save":
             stem = f"{op.op}_grad" if op.phase == "backward" else op.op
-            name = f"{self._numbered(stem)}.debug"
+            name = f"{self._add_call_number(stem)}.debug"
             self._saved[name] = self._describe_saved(name, op.outputs)
         elif op.kind == "gradient" and path and self._trace.options.get("level") not in ("api", "kernel"):
             parameter = _safe_name(parameter_of(op))
             stem = f"{self._module_stem(path)}.parameters_grad"
-            number = self._numbered(f"{stem}.{parameter}").rpartition(".")[2]
+            number = self._add_call_number(f"{stem}.{parameter}").rpartition(".")[2]
             gradient = self._describe_tensor(f"{stem}.{number}.{parameter}", op.outputs["grad"])
             self._data.setdefault(f"{stem}.{number}", {})[parameter] = [gradient]
         elif op.kind == "module" and path:
-            name = self._numbered(f"{self._module_stem(path)}.forward")
+            name = self._add_call_number(f"{self._module_stem(path)}.forward")
             self._add_forward(name, op, self._enclosing_call(path.rpartition(".")[0]))
         elif op.kind == "op" and op.phase == "forward":
-            self._calls[index] = self._numbered(names.stem_of(op, self._framework))
+            self._calls[index] = self._add_call_number(names.stem_of(op, self._framework))
             self._add_forward(f"{self._calls[index]}.forward", op, self._enclosing_call(path))
         elif op.kind == "op":
             call = self._calls.pop(-1 if op.forward is None else op.forward, None)
-            name = f"{call or self._numbered(names.stem_of(op, self._framework))}.backward"
+            name = f"{call or self._add_call_number(names.stem_of(op, self._framework))}.backward"
             self._data[name] = {
                 "input": self._describe_slots(f"{name}.input", op.inputs),
                 "output": self._describe_slots(f"{name}.output", self._gradients_by_position(op)),
@@ -209,7 +209,7 @@ class _StepWriter:
                 name: parent if parent in self._data else None for name, parent in self._parents.items()
             }
             documents["stack.json"] = {
-                str(number): [entries, [_frame(location)]]
+                str(number): [entries, [_format_stack_frame(location)]]
                 for number, (location, entries) in enumerate(self._stacks.items())
             }
         for name, document in documents.items():
@@ -217,7 +217,7 @@ class _StepWriter:
             (self._folder / name).chmod(0o640)  # msprobe refuses a file that others may write
 
 
-def _frame(location: str) -> str:
+def _format_stack_frame(location: str) -> str:
     """Spell ``file:line`` as a frame of stack.json."""
     file, _, line = location.rpartition(":")
     return f"File {file}, line {line}, in ?, \n "

@@ -17,12 +17,12 @@ _LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON
 GIT = ("git", *(word for setting in _SETTINGS for word in ("-c", setting)))
 
 
-def environment() -> dict[str, str]:
+def environment_without_repo() -> dict[str, str]:
     """Return this process's variables, without those that point git at a repository."""
     return {name: text for name, text in os.environ.items() if name not in _LOCATION_VARIABLES}
 
 
-def attempt(folder: Path, *words: str | Path) -> subprocess.CompletedProcess[bytes]:
+def run_git_unchecked(folder: Path, *words: str | Path) -> subprocess.CompletedProcess[bytes]:
     """Run git and return the finished process, whether it succeeded or not.
 
     It has its own session, so Ctrl-C does not reach it and the search can tidy up before it ends.
@@ -31,7 +31,7 @@ def attempt(folder: Path, *words: str | Path) -> subprocess.CompletedProcess[byt
         return subprocess.run(
             [*GIT, *words],
             cwd=folder,
-            env=environment(),
+            env=environment_without_repo(),
             input=b"",
             capture_output=True,
             start_new_session=True,
@@ -42,7 +42,7 @@ def attempt(folder: Path, *words: str | Path) -> subprocess.CompletedProcess[byt
 
 def git(folder: Path, *words: str | Path) -> str:
     """Run git and return what it printed. A failure raises MsprobeError."""
-    done = attempt(folder, *words)
+    done = run_git_unchecked(folder, *words)
     if done.returncode:
         why = done.stderr.decode(errors="replace").strip().partition("\n")[0].replace(str(Path.home()), "~")
         raise MsprobeError(f"git {words[0]} failed: {why}")
@@ -54,11 +54,13 @@ def file_names(folder: Path, command: str, *words: str) -> list[str]:
     return git(folder, command, "-z", *words).split("\0")[:-1]
 
 
-def resolve(folder: Path, revision: str, role: str) -> str:
+def resolve_commit(folder: Path, revision: str, role: str) -> str:
     """Return the hash of the commit that a revision names. ``role`` is "GOOD" or "BAD", for the error."""
     found = revision
     for suffix in ("", "^{commit}"):  # in two steps, as :/text would take the suffix for part of its text
-        done = attempt(folder, "rev-parse", "--verify", "--quiet", "--end-of-options", found + suffix)
+        done = run_git_unchecked(
+            folder, "rev-parse", "--verify", "--quiet", "--end-of-options", found + suffix
+        )
         found = done.stdout.decode().strip()
         if done.returncode or not found.isalnum():
             raise MsprobeError(f"{role} is {revision!r}, which names no commit. Give a hash, branch or tag.")
@@ -78,7 +80,9 @@ def create_worktree(top: Path, tree: Path) -> None:
     (own_git / "objects/info/alternates").write_bytes(os.fsencode(users_git.resolve() / "objects"))
     if (users_git / "shallow").exists():
         shutil.copy(users_git / "shallow", own_git)
-    found = attempt(top, "config", "--local", "--includes", "-z", "--get-regexp", _FOR_CHECKOUT).stdout
+    found = run_git_unchecked(
+        top, "config", "--local", "--includes", "-z", "--get-regexp", _FOR_CHECKOUT
+    ).stdout
     for entry in [f"lfs.storage\n{users_git / 'lfs'}", *os.fsdecode(found).split("\0")[:-1]]:
         key, has_value, value = entry.partition("\n")
         git(tree, "config", "--file", own_git / "config", "--add", key, value if has_value else "true")

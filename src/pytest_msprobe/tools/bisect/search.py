@@ -14,11 +14,11 @@ from typing import Any
 from pytest_msprobe.check.progress import Progress
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.store import REPROS
-from pytest_msprobe.store.location import show
+from pytest_msprobe.store.location import display_path
 from pytest_msprobe.tools.bisect import git, pinned_files, step
 from pytest_msprobe.tools.bisect.plan import CommitOutcome
 from pytest_msprobe.tools.bisect.wording import Bisection, Commit
-from pytest_msprobe.tools.bisect.workspace import Request, Workspace, workspace
+from pytest_msprobe.tools.bisect.workspace import Request, Workspace, temporary_workspace
 
 # The program that runs one step. It drops the current folder, which holds a commit's code, from sys.path.
 _STEP = (
@@ -29,20 +29,20 @@ _STEP = (
 
 def bisect(good: str, bad: str, request: Request, progress: Progress) -> Bisection:
     """Find the first commit after ``good``, up to ``bad``, at which the requested tests fail."""
-    found = git.attempt(Path.cwd(), "rev-parse", "--show-toplevel")
+    found = git.run_git_unchecked(Path.cwd(), "rev-parse", "--show-toplevel")
     if found.returncode:
         raise MsprobeError("git finds no working tree here. Run bisect in the project's repository.")
     top = Path(os.fsdecode(found.stdout).removesuffix("\n")).resolve()
-    good = git.resolve(top, good, "GOOD")
-    bad = git.resolve(top, bad, "BAD")
-    bases = git.attempt(top, "merge-base", "--all", good, bad).stdout.decode().split()
+    good = git.resolve_commit(top, good, "GOOD")
+    bad = git.resolve_commit(top, bad, "BAD")
+    bases = git.run_git_unchecked(top, "merge-base", "--all", good, bad).stdout.decode().split()
     if good == bad:
         raise MsprobeError("GOOD and BAD are the same commit. Name an older one that passes as GOOD.")
     if bad in bases:
         raise MsprobeError("BAD is an ancestor of GOOD. Name the older commit, which passes, first.")
     if not bases:
         raise MsprobeError("GOOD and BAD share no history. In a shallow clone, run `git fetch --unshallow`.")
-    with workspace(top, request) as space:
+    with temporary_workspace(top, request) as space:
         return _Search(space, good, bad, progress).run(bases)
 
 
@@ -93,10 +93,10 @@ class _Search:
         exclude_good = [f"^{commit}" for commit, verdict in verdicts.items() if verdict == "good"]
         suspects = git.git(plan.tree, "rev-list", "--topo-order", "--reverse", first, *exclude_good).split()
         if verdicts.get(first) != "bad" or any(commit not in verdicts for commit in suspects):
-            raise MsprobeError(f"git bisect stopped early: {self._redacted(last)}")
+            raise MsprobeError(f"git bisect stopped early: {self._redact_paths_and_logins(last)}")
         parents = git.git(plan.tree, "rev-parse", *(f"{commit}^@" for commit in suspects)).split()
         suspects[:0] = [base for base in bases if base in parents and verdicts.get(base) == "skipped"]
-        return self._conclude(first, suspects, outcomes)
+        return self._build_result_and_clean_up(first, suspects, outcomes)
 
     def _let_git_search(self, bases: list[str]) -> str:
         """Run ``git bisect run``, and return the end of its output."""
@@ -105,7 +105,7 @@ class _Search:
         advance = self._progress(f"searching {count} commits", count.bit_length())
         sizes = {plan.journal.stat().st_size}
 
-        def tick() -> None:
+        def advance_progress() -> None:
             if (size := plan.journal.stat().st_size) not in sizes:
                 sizes.add(size)
                 advance(1)
@@ -113,7 +113,7 @@ class _Search:
         git.git(plan.tree, "bisect", "start", "--no-checkout", self._bad, self._good, "--")
         if count == 1 and self._good in bases:
             return ""
-        return self._space.run([*git.GIT, "bisect", "run", *self._step_command], tick)
+        return self._space.run([*git.GIT, "bisect", "run", *self._step_command], advance_progress)
 
     def _test_commit(self, commit: str, role: str) -> CommitOutcome:
         """Test one commit outside git's search. ``role`` names it in messages."""
@@ -121,7 +121,7 @@ class _Search:
         before = len(CommitOutcome.all_in(self._plan.journal))
         last = self._space.run([*self._step_command, commit])
         if not (outcomes := CommitOutcome.all_in(self._plan.journal)[before:]):
-            raise MsprobeError(f"Cannot set up {role} ({commit[:10]}): {self._redacted(last)}")
+            raise MsprobeError(f"Cannot set up {role} ({commit[:10]}): {self._redact_paths_and_logins(last)}")
         return outcomes[0]
 
     def _check_ends(self) -> str:
@@ -154,7 +154,7 @@ class _Search:
                 remedy = "If the golden is newer than GOOD, add --msprobe-golden to TEST to record one there."
             if self._notes and all(good.tests[test] == "differs" for test in failed):
                 remedy = "Its golden was just recorded there, so make the test repeatable first."
-            return f"{name} fails: {self._reason(good, failed)}. {remedy}"
+            return f"{name} fails: {self._describe_failure(good, failed)}. {remedy}"
         if good.stray or good.problem or good.having("error") or not good.having("passed"):
             return self._cannot_run_message(name, good)
         return ""
@@ -178,27 +178,30 @@ class _Search:
     def _cannot_run_message(self, name: str, outcome: CommitOutcome) -> str:
         if outcome.stray:
             return (
-                f"{name} was not what ran: {self._reason(outcome, [])}. Put the folder of your project that "
+                f"{name} was not what ran: {self._describe_failure(outcome, [])}. "
+                "Put the folder of your project that "
                 "holds the package on PYTHONPATH, and bisect will use each commit's."
             )
-        why = self._reason(outcome, outcome.having("error") or outcome.having("skipped"))
+        why = self._describe_failure(outcome, outcome.having("error") or outcome.having("skipped"))
         return (
             f"{name} cannot run the test: {why}. Check TEST, or name another commit. Files that git ignores "
             "and submodules are not there."
         )
 
-    def _reason(self, outcome: CommitOutcome, tests: Sequence[str]) -> str:
+    def _describe_failure(self, outcome: CommitOutcome, tests: Sequence[str]) -> str:
         """Say in one line why the first of these tests did not pass."""
         if outcome.stray:
-            return f"{show(Path(outcome.stray), self._plan.top)} was imported from outside the worktree"
+            return (
+                f"{display_path(Path(outcome.stray), self._plan.top)} was imported from outside the worktree"
+            )
         failed = [test for test in tests if outcome.tests.get(test, "passed") != "passed"]
         if failed:
             reason = f"{failed[0]}: {outcome.reasons[failed[0]]}"
         else:
             reason = outcome.problem or "the test did not run"
-        return self._redacted(reason)[:400].rstrip(".")
+        return self._redact_paths_and_logins(reason)[:400].rstrip(".")
 
-    def _redacted(self, text: str) -> str:
+    def _redact_paths_and_logins(self, text: str) -> str:
         """Remove our temporary folders, the home folder and passwords in URLs from text."""
         text = text.replace(f"{self._plan.tree}/", "").replace(f"{self._plan.kept}/", "")
         return re.sub(r"//[^/\s]*@", "//", text.replace(f"{Path.home()}/", "~/"))
@@ -210,9 +213,17 @@ class _Search:
         parents, _, subject = text.partition("\n")
         verdict = plan.verdict(outcome)
         reason = (
-            "" if verdict == "good" else self._reason(outcome, self._failed_tests(outcome) or plan.watched)
+            ""
+            if verdict == "good"
+            else self._describe_failure(outcome, self._failed_tests(outcome) or plan.watched)
         )
-        return Commit(commit, self._redacted(subject), merge=" " in parents, verdict=verdict, reason=reason)
+        return Commit(
+            commit,
+            self._redact_paths_and_logins(subject),
+            merge=" " in parents,
+            verdict=verdict,
+            reason=reason,
+        )
 
     def _failed_tests(self, outcome: CommitOutcome) -> list[str]:
         return [test for test in self._plan.watched if outcome.tests.get(test) in self._plan.failures]
@@ -224,7 +235,9 @@ class _Search:
         found: list[dict[str, Any]] = [json.loads(file.read_bytes()) for file in files]
         return next((one for one in found if one["culprit"]), {})
 
-    def _conclude(self, first: str, suspects: list[str], outcomes: dict[str, CommitOutcome]) -> Bisection:
+    def _build_result_and_clean_up(
+        self, first: str, suspects: list[str], outcomes: dict[str, CommitOutcome]
+    ) -> Bisection:
         """Build the result, and delete the output of every commit but the first bad one."""
         plan = self._plan
         report = self._culprit_report(outcomes[first])
@@ -245,7 +258,7 @@ class _Search:
             tested=list(tested.values()),
             test=self._failed_tests(outcomes[first])[0],
             report=report,
-            folder=show(plan.out(first), Path.cwd()),
+            folder=display_path(plan.out(first), Path.cwd()),
             notes=self._notes,
         )
 

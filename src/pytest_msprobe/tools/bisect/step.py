@@ -15,7 +15,7 @@ _STATUS = {"good": 0, "bad": 1, "skipped": 125}
 _ABORT = 255
 
 
-def _environment(plan: Plan, commit: str) -> dict[str, str]:
+def _pytest_environment(plan: Plan, commit: str) -> dict[str, str]:
     """Return pytest's variables, in which the commit's code comes before any installed copy."""
     import_path = []
     for name in plan.import_path:
@@ -25,7 +25,7 @@ def _environment(plan: Plan, commit: str) -> dict[str, str]:
             import_path.append(str(folder))
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     import_path += [str(plan.top / plan.here / entry) for entry in given]
-    variables = git.environment()
+    variables = git.environment_without_repo()
     variables.pop("PYTHONPYCACHEPREFIX", None)
     return variables | {
         "PYTHONPATH": os.pathsep.join(import_path),
@@ -39,7 +39,7 @@ def _test_commit(plan: Plan, commit: str) -> CommitOutcome:
     """Check the commit out, put the user's tests over it, and run pytest."""
     for words in (["checkout", "--quiet", "--force", "--detach", commit], ["clean", "-ffdxq"]):
         command = [*git.GIT, "--git-dir=.git", "--work-tree=.", *words]  # never a repository further up
-        subprocess.run(command, cwd=plan.tree, env=git.environment(), check=True)
+        subprocess.run(command, cwd=plan.tree, env=git.environment_without_repo(), check=True)
     pinned_files.copy_into_worktree(plan)
     plan.latest.unlink(missing_ok=True)
     plan.out(commit).mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ def _test_commit(plan: Plan, commit: str) -> CommitOutcome:
         status = subprocess.call(
             [sys.executable, "-m", "pytest", "-p", f"{__package__}.pytest_plugin", *plan.arguments],
             cwd=plan.tree / plan.here,
-            env=_environment(plan, commit),
+            env=_pytest_environment(plan, commit),
             stdout=stream,
             stderr=stream,
         )

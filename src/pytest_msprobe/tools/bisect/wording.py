@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from pytest_msprobe.report.terminal import printable
+from pytest_msprobe.report.terminal import escape_control_chars
 
 _LISTED = 20
 
@@ -75,4 +75,4 @@ class Bisection:
             ("commits", ", ".join(counts)),
         ]
         lines += [f"{label:<12} {text}" for label, text in entries]
-        return "\n".join(map(printable, [*lines, *(f"note: {note}" for note in self.notes)]))
+        return "\n".join(map(escape_control_chars, [*lines, *(f"note: {note}" for note in self.notes)]))

@@ -61,7 +61,7 @@ class Workspace:
             process = subprocess.Popen(
                 command,
                 cwd=self.plan.tree,
-                env=git.environment(),
+                env=git.environment_without_repo(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -83,7 +83,7 @@ class Workspace:
 
 
 @contextmanager
-def workspace(top: Path, request: Request) -> Iterator[Workspace]:
+def temporary_workspace(top: Path, request: Request) -> Iterator[Workspace]:
     """Yield a new workspace, and remove it afterwards.
 
     The ``kept`` folder stays, unless the block fails. Signals are only noted, so they cannot cut the cleanup

@@ -10,7 +10,7 @@ from pytest_msprobe.check.progress import Progress
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.report.model import Report
-from pytest_msprobe.report.reasons import sentence
+from pytest_msprobe.report.reasons import format_reason
 from pytest_msprobe.tools.checkpoints.formats import open_checkpoint
 from pytest_msprobe.tools.checkpoints.judge import CheckpointJudge
 
@@ -40,7 +40,7 @@ def compare(
         f"--ignore {glob} matches nothing" for glob in ignoring if book.used.isdisjoint(ignoring[glob])
     ]
     if not verdict.compared and not verdict.findings:
-        notes = "; ".join(map(sentence, verdict.notes))
+        notes = "; ".join(map(format_reason, verdict.notes))
         raise MsprobeError(
             f"No tensor of {target.shown} was compared with {bench.shown}: {notes}. "
             "Ignore less, or name other checkpoints."

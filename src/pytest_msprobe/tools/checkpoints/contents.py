@@ -49,7 +49,7 @@ class Checkpoint:
         self.tensors[name] = tensor
 
 
-def concatenate(parts: Sequence[Tensor], axis: int, blocks: int = 1) -> Tensor:
+def concatenate_lazily(parts: Sequence[Tensor], axis: int, blocks: int = 1) -> Tensor:
     """Concatenate parts of one dtype and shape along an axis, without reading them yet.
 
     With ``blocks``, the whole is that many blocks along the axis, and each part holds a share of every block.
@@ -69,7 +69,7 @@ def concatenate(parts: Sequence[Tensor], axis: int, blocks: int = 1) -> Tensor:
     return Tensor(first.dtype, shape, read, f"{first.file} and {len(parts) - 1} more")
 
 
-def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def reshape_lazily(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return Tensor(tensor.dtype, shape, lambda: tensor.read().reshape(shape), tensor.file)
 
 

@@ -11,7 +11,13 @@ from pytest_msprobe.judge.findings import Findings
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.tools.checkpoints import names
-from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor, concatenate, first_rows, reshaped
+from pytest_msprobe.tools.checkpoints.contents import (
+    Checkpoint,
+    Tensor,
+    concatenate_lazily,
+    first_rows,
+    reshape_lazily,
+)
 from pytest_msprobe.tools.checkpoints.values import TensorComparison, coarser_dtype, compare_tensors
 from pytest_msprobe.trace.dtypes import FLOATS
 from pytest_msprobe.trace.fingerprint import flatten
@@ -53,7 +59,7 @@ class CheckpointJudge:
                 self._judge_unpaired(name, self._bench, self._target, theirs)
                 advance(1)
         self._rank_findings()
-        self._findings.notes += dict.fromkeys([*self._notes(), *self._target.notes, *self._bench.notes])
+        self._findings.notes += dict.fromkeys([*self._build_notes(), *self._target.notes, *self._bench.notes])
         return self._findings.verdict
 
     def _judge_pair(self, name: str, other: str) -> None:
@@ -65,10 +71,10 @@ class CheckpointJudge:
         if self._skip_if_exempt(op, ours, rule):
             return
         if ours.layout != theirs.layout:
-            self._skip(op, ours, "optimizer state that is divided in another way")
+            self._mark_not_compared(op, ours, "optimizer state that is divided in another way")
             return
         if name != other:
-            self._remark("paired under another name", f"{name} with {other}")
+            self._add_remark("paired under another name", f"{name} with {other}")
         if _split_alike(ours, theirs):
             ours = _stack_ranks(ours)
             theirs = _stack_ranks(theirs)
@@ -96,22 +102,22 @@ class CheckpointJudge:
             if found.difference.mismatch == "non-finite":
                 in_target = _describe_nonfinite(found.value)
                 detail = f"it has {in_target}, and the bench has {_describe_nonfinite(found.golden)}"
-                self._report(op, "non-finite", "differs in NaN or infinity", detail, found)
+                self._report_fault(op, "non-finite", "differs in NaN or infinity", detail, found)
             else:
-                self._report(op, "parameters", "has other values", "", found)
+                self._report_fault(op, "parameters", "has other values", "", found)
             self._differing_tensors[len(self._findings.rows)] = ours, theirs, "the bench"
         elif ours.dtype != theirs.dtype:
-            self._remark(f"{ours.dtype} where the bench has {theirs.dtype}", op.name)
+            self._add_remark(f"{ours.dtype} where the bench has {theirs.dtype}", op.name)
         elif not found.difference.identical:
-            self._remark("not equal, but within the limit", op.name)
+            self._add_remark("not equal, but within the limit", op.name)
         summary = found.value.summary
         if found.ruling.passed and summary and summary.nonfinite and summary.nonfinite.nan:
-            self._remark("NaN in the same places on both sides", op.name)
+            self._add_remark("NaN in the same places on both sides", op.name)
 
     def _report_other_form(self, op: Op, ours: Tensor, theirs: Tensor) -> None:
         what = "dtype" if ours.shape == theirs.shape else "shape"
         detail = f"{ours.form.describe()}, where the bench has {theirs.form.describe()}"
-        self._report(op, "structure", f"has another {what}", detail).value = ours.form
+        self._report_fault(op, "structure", f"has another {what}", detail).value = ours.form
 
     def _check_copies(self, op: Op, tensor: Tensor, rule: Rule | None) -> bool:
         """Return whether all ranks' copies of a tensor agree, and report the first that does not."""
@@ -128,18 +134,20 @@ class CheckpointJudge:
             detail = f"it is not as in {tensor.file}"
             if tensor.may_be_split:
                 detail += "; or the layer is split in a way that is not known here"
-            self._report(op, "parallelism", "has copies that disagree within one checkpoint", detail, found)
+            self._report_fault(
+                op, "parallelism", "has copies that disagree within one checkpoint", detail, found
+            )
             return False
         return True
 
     def _fit_shapes(self, name: str, ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
         """Remove harmless differences in shape: a padded vocabulary, and axes of size 1 in a port."""
         if (rows := _unpadded_rows(ours, theirs)) is not None and rows < max(ours.shape[0], theirs.shape[0]):
-            self._remark(f"padding of the vocabulary, from row {rows:,} on, is not compared", name)
+            self._add_remark(f"padding of the vocabulary, from row {rows:,} on, is not compared", name)
             return first_rows(ours, rows), first_rows(theirs, rows)
         squeezed = [[size for size in side.shape if size != 1] for side in (ours, theirs)]
         if self._target.mindspore != self._bench.mindspore and squeezed[0] == squeezed[1]:
-            return ours, reshaped(theirs, ours.shape)  # as in Conv1d
+            return ours, reshape_lazily(theirs, ours.shape)  # as in Conv1d
         return ours, theirs
 
     def _judge_unpaired(self, name: str, side: Checkpoint, other: Checkpoint, paired: set[str]) -> None:
@@ -151,38 +159,40 @@ class CheckpointJudge:
         layouts = self._optimizer_layouts[id(other)]
         if names.is_training_state(name) and tensor.layout not in layouts:
             why = "is divided in another way" if layouts else f"only {side.shown} has"
-            self._skip(op, tensor, f"optimizer state that {why}")
+            self._mark_not_compared(op, tensor, f"optimizer state that {why}")
         elif names.is_training_state(name) and side.mindspore != other.mindspore:
-            self._skip(op, tensor, "optimizer state, which the frameworks keep in different ways")
+            self._mark_not_compared(
+                op, tensor, "optimizer state, which the frameworks keep in different ways"
+            )
         elif other.mindspore and name.endswith("num_batches_tracked"):
-            self._skip(op, tensor, "counters that MindSpore does not keep")
+            self._mark_not_compared(op, tensor, "counters that MindSpore does not keep")
         elif tied_to := _tied_tensor(name, side, paired):
-            self._skip(op, tensor, f"tied to {tied_to}, and not repeated in {other.shown}")
+            self._mark_not_compared(op, tensor, f"tied to {tied_to}, and not repeated in {other.shown}")
         else:
             self._findings.rows.append(
                 Row(op, "", tensor.form, status="failed" if side is self._target else "missing")
             )
             what = f"is only in {side.shown}" if side is self._target else f"is missing from {other.shown}"
-            self._report(op, "structure", what, f"{other.shown} has no such tensor").value = tensor.form
+            self._report_fault(op, "structure", what, f"{other.shown} has no such tensor").value = tensor.form
 
     def _skip_if_exempt(self, op: Op, tensor: Tensor, rule: Rule | None) -> bool:
         """Skip a tensor that a rule ignores, or that sound runs need not share. Returns whether it did."""
         if rule and rule.ignores:
             self._findings.rows.append(Row(op, "", tensor.form, status="ignored"))
-            self._remark(f"ignored by {rule.source}", op.name)
+            self._add_remark(f"ignored by {rule.source}", op.name)
         elif names.is_generator_state(op.name) and tensor.dtype not in FLOATS:
-            self._skip(op, tensor, "the state of random generators")
+            self._mark_not_compared(op, tensor, "the state of random generators")
         elif "_extra_state" in op.name and (self._target.megatron or self._bench.megatron):
-            self._skip(op, tensor, "Transformer Engine's _extra_state")
+            self._mark_not_compared(op, tensor, "Transformer Engine's _extra_state")
         else:
             return False
         return True
 
-    def _skip(self, op: Op, tensor: Tensor, why: str) -> None:
+    def _mark_not_compared(self, op: Op, tensor: Tensor, why: str) -> None:
         self._findings.rows.append(Row(op, "", tensor.form, status="not compared"))
-        self._remark(f"not compared: {why}", op.name)
+        self._add_remark(f"not compared: {why}", op.name)
 
-    def _remark(self, text: str, name: str) -> None:
+    def _add_remark(self, text: str, name: str) -> None:
         self._remarks.setdefault(text, []).append(name)
 
     def _add_row(self, op: Op, found: TensorComparison) -> None:
@@ -191,7 +201,7 @@ class CheckpointJudge:
             Row(op, "", found.value, status=status, difference=found.difference, ruling=found.ruling)
         )
 
-    def _report(
+    def _report_fault(
         self, op: Op, cause: Cause, what: str, detail: str, found: TensorComparison | None = None
     ) -> Finding:
         """Report a fault for the row that was added last."""
@@ -216,7 +226,7 @@ class CheckpointJudge:
             ours, theirs, against = self._differing_tensors[first.position]
             first.error_map = error_map(flatten(ours.read()), flatten(theirs.read()), ours.shape, against)
 
-    def _notes(self) -> list[str]:
+    def _build_notes(self) -> list[str]:
         """Return one note for each remark, and one on plain numbers that differ, such as a learning rate."""
         remarks = dict(self._remarks)
         ours = self._target.numbers
@@ -228,7 +238,7 @@ class CheckpointJudge:
         ]
         if changed:
             remarks["numbers outside tensors differ, which is no fault"] = changed
-        return [f"{text} ({_abbreviate(listed)})" for text, listed in remarks.items()]
+        return [f"{text} ({_abbreviate_name_list(listed)})" for text, listed in remarks.items()]
 
 
 def _optimizer_layouts(side: Checkpoint) -> set[str]:
@@ -242,7 +252,7 @@ def _as_op(name: str, tensor: Tensor) -> Op:
     return Op(name, name, Scope(name.rpartition(".")[0]), "state", location=tensor.file)
 
 
-def _abbreviate(listed: list[str]) -> str:
+def _abbreviate_name_list(listed: list[str]) -> str:
     """Join a few names, or give the first of many with a count."""
     if len(listed) > _MOST_LISTED:
         return f"{listed[0]} and {len(listed) - 1:,} more"
@@ -268,7 +278,9 @@ def _split_alike(ours: Tensor, theirs: Tensor) -> bool:
 
 def _stack_ranks(tensor: Tensor) -> Tensor:
     """Stack the parts that the ranks hold. However a tensor is split, the same ranks must hold the same."""
-    return concatenate([reshaped(part, (1, *tensor.shape)) for part in (tensor, *tensor.copies)], 0)
+    return concatenate_lazily(
+        [reshape_lazily(part, (1, *tensor.shape)) for part in (tensor, *tensor.copies)], 0
+    )
 
 
 def _unpadded_rows(ours: Tensor, theirs: Tensor) -> int | None:

@@ -69,15 +69,15 @@ def pair_names(target: Checkpoint, bench: Checkpoint) -> dict[str, str]:
     for step in steps:
         ours = {name: step(key) for name, key in ours.items()}
         theirs = {name: step(key) for name, key in theirs.items()}
-        others = _unique(theirs.items())
-        for key, name in _unique(ours.items()).items():
+        others = _index_unambiguous_names(theirs.items())
+        for key, name in _index_unambiguous_names(ours.items()).items():
             if key in others:
                 pairs[name] = others[key]
                 del ours[name], theirs[others[key]]
     return pairs
 
 
-def _unique(spellings: Iterable[tuple[str, str]]) -> dict[str, str]:
+def _index_unambiguous_names(spellings: Iterable[tuple[str, str]]) -> dict[str, str]:
     """Map each simplified name that only one tensor has to that tensor's name."""
     names: dict[str, list[str]] = {}
     for name, key in spellings:

@@ -11,7 +11,7 @@ from msgspec import structs
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.findings import rule_on_elements
 from pytest_msprobe.judge.limits import Ruling
-from pytest_msprobe.judge.measure import IDENTICAL, Difference, allclose_ratio, measure
+from pytest_msprobe.judge.measure import IDENTICAL, Difference, allclose_ratio, measure_difference
 from pytest_msprobe.judge.rules import Rule
 from pytest_msprobe.tools.checkpoints.contents import Tensor
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
@@ -49,7 +49,7 @@ def compare_tensors(ours: Tensor, theirs: Tensor, rule: Rule | None) -> TensorCo
     summary = golden.summary if _equal(actual, expected) else summarise(actual, ours.dtype, "target")
     value = structs.replace(ours.form, summary=summary)
     form = structs.replace(golden, dtype=dtype)
-    difference = measure(structs.replace(value, dtype=dtype), form, actual, expected) or IDENTICAL
+    difference = measure_difference(structs.replace(value, dtype=dtype), form, actual, expected) or IDENTICAL
     if rule is None:
         ruling = _rule_by_dtype(difference, value, golden, actual, expected)
     elif "exact" in rule.limits and ours.dtype != theirs.dtype:
@@ -101,7 +101,7 @@ def _rule_by_dtype(difference: Difference, value: Value, golden: Value, ours: Ar
     norm = golden.summary.norm if golden.summary else 0.0
     error = max(difference.distance / norm, difference.error) if norm else difference.error
     # A cast that flushes most of a tensor to zero is within the rounding of each element, and still loses it.
-    ceiling = max(limits.ceiling(eps_of(dtypes[-1])), rtol)
+    ceiling = max(limits.output_drift_ceiling(eps_of(dtypes[-1])), rtol)
     limit = min(rtol + atol * math.sqrt(theirs.size) / (norm or difference.scale), ceiling)
     if error <= limit and (ratio := allclose_ratio(ours, theirs, rtol, atol)) > 1:
         return Ruling(

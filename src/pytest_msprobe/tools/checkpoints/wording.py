@@ -10,8 +10,8 @@ from pytest_msprobe.judge.rules import HIGHER_IS_BETTER, as_toml
 from pytest_msprobe.judge.verdict import Finding, Row
 from pytest_msprobe.report import wording
 from pytest_msprobe.report.model import Report
-from pytest_msprobe.report.terminal import printable
-from pytest_msprobe.store.location import quoted
+from pytest_msprobe.report.terminal import escape_control_chars
+from pytest_msprobe.store.location import shell_quote_path
 
 _LISTED = 10
 
@@ -19,10 +19,12 @@ _LISTED = 10
 def render(report: Report) -> str:
     """Describe the first tensor at fault in full, the next few briefly, and what to do about it."""
     if report.passed:
-        return printable(f"{report.target} agrees with {report.golden}: {report.compared} tensors compared")
+        return escape_control_chars(
+            f"{report.target} agrees with {report.golden}: {report.compared} tensors compared"
+        )
     finding, *others = report.verdict.findings
     rows = report.verdict.rows
-    listed = [_brief(other, rows[other.position - 1]) for other in others[:_LISTED]]
+    listed = [_describe_briefly(other, rows[other.position - 1]) for other in others[:_LISTED]]
     if len(others) > _LISTED:
         listed.append(f"{len(others) - _LISTED:,} more; --json and --html list them all")
     agreed = sum(row.status == "passed" for row in rows)
@@ -30,7 +32,7 @@ def render(report: Report) -> str:
         "tensor": [rows[finding.position - 1].value.describe()],
         "file": [finding.op.location],
         "cause": [f"{finding.cause}: {finding.detail}" if finding.detail else finding.cause],
-        "error": _error(finding, rows[finding.position - 1]),
+        "error": _describe_error_size(finding, rows[finding.position - 1]),
         "elements": [wording.worst_element(asdict(finding.error_map))] if finding.error_map else [],
         "also": listed,
         "in all": [f"{len(others) + 1:,} at fault, {agreed:,} agree"],
@@ -40,10 +42,10 @@ def render(report: Report) -> str:
     for label, texts in entries.items():
         for number, text in enumerate(texts):
             lines.append(f"{label if number == 0 else '':<12} {text}")
-    return "\n".join(map(printable, [finding.headline, *lines, *_advice(report)]))
+    return "\n".join(map(escape_control_chars, [finding.headline, *lines, *_advice_lines(report)]))
 
 
-def _error(finding: Finding, row: Row) -> list[str]:
+def _describe_error_size(finding: Finding, row: Row) -> list[str]:
     ruling = finding.ruling
     elements = row.difference.elements if row.difference else None
     if ruling is None or not elements:
@@ -56,13 +58,13 @@ def _error(finding: Finding, row: Row) -> list[str]:
     ]
 
 
-def _brief(finding: Finding, row: Row) -> str:
+def _describe_briefly(finding: Finding, row: Row) -> str:
     if finding.cause == "parameters" and row.difference:
         return f"{finding.headline} (relative L2 error {row.difference.error:.1e})"
     return finding.headline
 
 
-def _advice(report: Report) -> list[str]:
+def _advice_lines(report: Report) -> list[str]:
     """Return the closing lines: convert the names, ignore the tensor, or add a tolerance rule."""
     findings = report.verdict.findings
     rows = report.verdict.rows
@@ -78,7 +80,7 @@ def _advice(report: Report) -> list[str]:
     worst = max(difference.error if difference else math.inf for difference in differences)
     name = findings[0].op.name
     if worst >= 0.25 or not worst:
-        return [f"If that is intended, pass --ignore {quoted(glob.escape(name))}"]
+        return [f"If that is intended, pass --ignore {shell_quote_path(glob.escape(name))}"]
     selectors = {"op": name} if len(findings) == 1 else {"test": "checkpoints"}
     rule = as_toml(selectors, f"rel_l2 = {3 * worst:.1e}")
     return ["To accept this, add to pyproject.toml:", *(f"  {line}" for line in rule)]

@@ -185,7 +185,7 @@ class _PreparedModel:
         kwargs = comparison.kwargs
         with self.framework.on(side.device):
             if type(framework) is not type(other):
-                args, kwargs = nests.rebuild(
+                args, kwargs = nests.map_leaves(
                     (list(args), dict(kwargs)), "", partial(_to_own_framework, framework, other)
                 )
             self.model, self._step = self.framework.prepare(model, args, kwargs, side, comparison.backward)
@@ -234,8 +234,8 @@ def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
     model = comparison.model
     given = (comparison.args, comparison.kwargs)
     baseline_model = model if comparison.reference is None else comparison.reference
-    our_framework = frameworks.require(model, *given)
-    their_framework = frameworks.require(baseline_model, model, *given)
+    our_framework = frameworks.require_framework_for(model, *given)
+    their_framework = frameworks.require_framework_for(baseline_model, model, *given)
     theirs = _PreparedModel(comparison, baseline_model, comparison.baseline, their_framework, our_framework)
     prepare_target = partial(
         _PreparedModel, comparison, model, comparison.target, our_framework, their_framework
@@ -251,14 +251,14 @@ def compare(comparison: Comparison, setup: Setup, baseline: Baseline) -> Report:
     traces = list[Trace]()
     tensors = dict[str, Array]()
 
-    def keep(digest: str, flat: Array) -> None:
+    def store_tensor_copy(digest: str, flat: Array) -> None:
         if digest not in tensors:
             tensors[digest] = flat.copy()
 
     silent = dataclasses.replace(
         setup, on_report=lambda _: None, options=dataclasses.replace(setup.options, kernel_dump=())
     )
-    recording = RecordingReceiver(silent, "", keep, traces.append)
+    recording = RecordingReceiver(silent, "", store_tensor_copy, traces.append)
     dropouts: list[DropoutCall] | None = None if port or comparison.reference is None else []
     recording.builder.dropouts = dropouts
     theirs.run(silent, recording)

@@ -20,7 +20,9 @@ def compare_dropout_rates(
     """
     differences = [
         *_differences_by_key(ours, theirs, lambda call: call.content, lambda call: call.content),
-        *_differences_by_key(ours, theirs, _module, lambda call: renaming.renamed(_module(call))),
+        *_differences_by_key(
+            ours, theirs, _module_path_of, lambda call: renaming.renamed(_module_path_of(call))
+        ),
         *_differences_in_totals(ours, theirs),
     ]
     if not differences:
@@ -30,7 +32,7 @@ def compare_dropout_rates(
     return [Finding(call.op, "arguments", detail, position=0, changes={"p": (their_rate, our_rate)})]
 
 
-def _module(call: DropoutCall) -> str:
+def _module_path_of(call: DropoutCall) -> str:
     return call.op.scope.module
 
 
@@ -88,5 +90,5 @@ def _surplus_calls(calls: list[DropoutCall], others: list[DropoutCall]) -> list[
         return []
     if others and sum(call.elements for call in calls) == sum(call.elements for call in others):
         return []
-    modules = set(map(_module, others))
-    return sorted(calls, key=lambda call: _module(call) in modules)
+    modules = set(map(_module_path_of, others))
+    return sorted(calls, key=lambda call: _module_path_of(call) in modules)

@@ -67,9 +67,9 @@ def _require_no_unpaired(only_ours: list[Weight], only_theirs: list[Weight]) -> 
     theirs = [weight for weight in only_theirs if weight.required]
     sides = []
     if ours:
-        sides.append(f"only the port has {_describe(ours)}")
+        sides.append(f"only the port has {_with_shapes(ours)}")
     if theirs:
-        sides.append(f"only the reference has {_describe(theirs)}")
+        sides.append(f"only the reference has {_with_shapes(theirs)}")
     if sides:
         advice = _advice_for_unpaired(ours, theirs)
         raise MsprobeError(f"Some weights have no partner: {'; '.join(sides)}. {advice}")
@@ -96,12 +96,13 @@ def _reshaped_for(source: Weight, target: Weight) -> Array:
             else "Check the sizes that the layer is built with."
         )
         raise MsprobeError(
-            f"The port's {_describe([target])} cannot take the reference's {_describe([source])}. {hint}"
+            f"The port's {_with_shapes([target])} cannot take the reference's "
+            f"{_with_shapes([source])}. {hint}"
         )
     return source.array.reshape(want)
 
 
-def _describe(weights: Sequence[Weight]) -> str:
+def _with_shapes(weights: Sequence[Weight]) -> str:
     shown = ", ".join(f"{weight.names[0]} {list(weight.array.shape)}" for weight in weights[:_MOST_LISTED])
     return shown + (f" and {len(weights) - _MOST_LISTED} more" if len(weights) > _MOST_LISTED else "")
 

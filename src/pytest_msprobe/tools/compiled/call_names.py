@@ -22,14 +22,14 @@ def _named_like(op: Op, seen: Op) -> Op:
 def named_as_recorded(op: Op, recorded: Sequence[Op]) -> Op:
     """Return ``op`` named after the recorded op that is most like it, or unchanged if none is."""
 
-    def likeness(seen: Op) -> tuple[bool, ...]:
+    def similarity_key(seen: Op) -> tuple[bool, ...]:
         same_op = seen.op == op.op
         same_line = seen.location == op.location
         same_module = f".{seen.scope.module}".endswith(f".{op.scope.module}")
         return same_op and same_line, same_op and same_module, same_op and not op.location
 
-    seen = max(recorded, key=likeness, default=None)
-    return _named_like(op, seen) if seen is not None and any(likeness(seen)) else op
+    seen = max(recorded, key=similarity_key, default=None)
+    return _named_like(op, seen) if seen is not None and any(similarity_key(seen)) else op
 
 
 def op_at_line(location: str, error: Exception, recorded: Sequence[Op]) -> Op:

@@ -23,7 +23,7 @@ from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.compiling.entry import compiled_name, watch_dynamo_switches
 from pytest_msprobe.frameworks.torch.distributed import callers
 from pytest_msprobe.frameworks.torch.private import torch_compile
-from pytest_msprobe.tools.explain.excerpt import excerpt
+from pytest_msprobe.tools.explain.excerpt import redacted_excerpt
 
 _RESUMED = re.compile(r"^(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+$")
 _CANNOT_RESUME = "step_unsupported"  # Dynamo's reason for a break after which it traces no more
@@ -50,7 +50,7 @@ class DynamoActivity:
     """Collects Dynamo's compilations, graph breaks and calls of compiled code while it is watching."""
 
     def __init__(self, root: Path) -> None:
-        self._locator = callers.locator(root)
+        self._locator = callers.make_user_line_locator(root)
         self._originals = torch_compile.original_codes()
         self._failures = torch_compile.guard_failures()
         self._reasons = torch_compile.graph_break_reasons()
@@ -78,7 +78,7 @@ class DynamoActivity:
         def compiling(code: CodeType, names: object, values: Any, *args: Any, **kwargs: Any) -> Any:
             """Stand in for Dynamo's compilation of a frame, and note the failures and breaks that it adds."""
             __tracebackhide__ = True
-            event = self._event(code, values.get("self"), sys._getframe(1))
+            event = self._build_compile_event(code, values.get("self"), sys._getframe(1))
             failures = len(self._failures.get(code, ()))
             reasons = len(self._reasons)
             made = None
@@ -143,13 +143,13 @@ class DynamoActivity:
         for frame in between[:outermost]:
             code = frame.f_code
             if id(code) not in self._ran:
-                self._ran[id(code)] = code, self._event(code, frame.f_locals.get("self"), frame)
+                self._ran[id(code)] = code, self._build_compile_event(code, frame.f_locals.get("self"), frame)
 
     def breaks(self) -> list[CompileEvent]:
         """Return the graph breaks met while tracing in the block, then those in older code that ran in it."""
         older = [self._older_break(*ran) for key, ran in self._ran.items() if key not in self._traced]
         # The callers of a function that breaks do so at the same place, and its own module is the deepest.
-        places = {event.location: event for event in sorted(filter(None, older), key=_depth)}
+        places = {event.location: event for event in sorted(filter(None, older), key=_module_path_length)}
         found = self._breaks | places | self._breaks  # the block's own come first, and win at the same place
         return sorted(
             found.values(), key=lambda event: event.reason in ("", _GAVE_UP, _ONLY_CHILDREN_COMPILED)
@@ -181,7 +181,7 @@ class DynamoActivity:
             return event if resumes else None
         ran = {(other.co_filename, seen.function) for other, seen in self._ran.values()}
 
-        def likelihood(reason: Any) -> tuple[bool, ...]:
+        def reason_match_key(reason: Any) -> tuple[bool, ...]:
             """Rank a reason, since the same code may have broken further on, or for another model."""
             first = reason.user_stack[0]
             last = reason.user_stack[-1]
@@ -191,7 +191,7 @@ class DynamoActivity:
                 (last.filename, _original_name(last.name)) in ran,
             )
 
-        best = max(reasons, key=likelihood)
+        best = max(reasons, key=reason_match_key)
         return self._break_event(event, best.reason, best.user_stack)
 
     def _break_event(self, event: CompileEvent, why: str, stack: Sequence[FrameSummary]) -> CompileEvent:
@@ -204,7 +204,7 @@ class DynamoActivity:
     def _first_line(self, code: CodeType) -> str:
         return self._locator.innermost([(Path(code.co_filename), code.co_firstlineno)])
 
-    def _event(self, code: CodeType, owner: object, frame: FrameType) -> CompileEvent:
+    def _build_compile_event(self, code: CodeType, owner: object, frame: FrameType) -> CompileEvent:
         """Describe code that is running or being compiled: its function, its module, and who called it."""
         frames = list(_frames_outwards(frame))
         wrappers = [
@@ -262,7 +262,7 @@ def _is_forward_of_a_layer(code: CodeType) -> bool:
     return code.co_name == "forward" and Path(code.co_filename).parent == Path(nn.modules.__file__).parent
 
 
-def _depth(event: CompileEvent) -> int:
+def _module_path_length(event: CompileEvent) -> int:
     return -1 if event.module is None else len(event.module)
 
 
@@ -284,4 +284,4 @@ def _reason_text(why: str) -> str:
         return "dynamo cannot trace this statement, so the rest of the function runs eagerly"
     title, *rest = why.strip().splitlines() or [""]
     said = [line.partition("Explanation: ")[2] for line in rest if "Explanation: " in line]
-    return excerpt(". ".join([title.rstrip("."), *said[:1]]), 0)
+    return redacted_excerpt(". ".join([title.rstrip("."), *said[:1]]), 0)

@@ -63,10 +63,10 @@ def stage_phrase(stage: str, compiler: Compiler) -> str:
     return _WHERE[stage].format(compiler.name)
 
 
-def innermost(error: BaseException) -> BaseException:
+def unwrap_backend_error(error: BaseException) -> BaseException:
     """Return the backend's own error from inside the compiler's wrappers."""
     inner = getattr(error, "inner_exception", None)
-    return innermost(inner) if isinstance(inner, BaseException) else error
+    return unwrap_backend_error(inner) if isinstance(inner, BaseException) else error
 
 
 def phase_of(error: BaseException) -> str:
@@ -83,7 +83,7 @@ def error_finding(op: Op, error: Exception, stage: str, compiler: Compiler) -> F
     The exception's own text stays out of the report: it may hold a path or a user's data.
     """
     op = op if op.phase == "backward" else structs.replace(op, phase=phase_of(error))
-    kind = type(innermost(error)).__name__
+    kind = type(unwrap_backend_error(error)).__name__
     headline = f"{op.op} ({op.phase}) raises {kind} {stage_phrase(stage, compiler)}"
     return Finding(op, "exception", kind, 0, headline=headline, stage=stage)
 
@@ -146,7 +146,7 @@ def of_subgraph(
     if others:
         finding.detail += f"; only together with {first_few(others)}"
 
-    def write() -> Path:
+    def write_subgraph_repro() -> Path:
         case = subgraph.case(slot, compiler, whole)
         if slot is None:
             return write_call(context.repro, finding.op, case)
@@ -155,13 +155,15 @@ def of_subgraph(
             context.repro, finding.op, case, expect.from_baseline(judged.outcome, judged.value, case)
         )
 
-    return StageFault(finding, reproduce(write, type(error) if error else AssertionError, context))
+    return StageFault(
+        finding, write_and_try_repro(write_subgraph_repro, type(error) if error else AssertionError, context)
+    )
 
 
-def reproduce(write: Callable[[], Path], failure: type[Exception], context: Context) -> Repro | str:
+def write_and_try_repro(write: Callable[[], Path], failure: type[Exception], context: Context) -> Repro | str:
     """Write a repro and run it. Returns it if it raises ``failure``, or else why there is none."""
 
-    def fails() -> bool:
+    def repro_raises_failure() -> bool:
         test = load_test(write())
         try:
             with fresh_compiler():
@@ -172,7 +174,7 @@ def reproduce(write: Callable[[], Path], failure: type[Exception], context: Cont
 
     problem = attempt_repro(
         context.repro,
-        fails,
+        repro_raises_failure,
         passes="it passes in a file of its own",
         running="running it in a file of its own",
     )

@@ -56,7 +56,7 @@ def follow_up(report: Report, unverified: Iterable[tuple[Op, Region]], setup: Se
         finding.recorded_call = None
     for op, region in unverified:
         if not findings and not _is_waived(op, setup):
-            _verify(report, op, region, setup)
+            _recompile_and_check(report, op, region, setup)
 
 
 def _is_waived(op: Op, setup: Setup) -> bool:
@@ -73,7 +73,7 @@ def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) 
             return
         backward = culprit.op.phase == "backward"
         located = from_region.run_isolated(
-            partial(_search, region, setup, backward, finite), culprit.op.device
+            partial(_find_faulty_stage, region, setup, backward, finite), culprit.op.device
         )
         if located is None and (culprit.is_wrong or culprit.worst) and not backward:
             got = from_region.output_of(call, culprit.slot)
@@ -84,11 +84,13 @@ def _name_node(report: Report, culprit: Finding, setup: Setup, *, finite: bool) 
             _put_in_report(report, culprit.op, region, located, culprit)
 
 
-def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
+def _recompile_and_check(report: Report, op: Op, region: Region, setup: Setup) -> None:
     """Compile a region anew and check each stage, since the check could not compare it with eager code."""
     backward = region.grad_enabled and bool(region.leaves) and not region.trains
     try:
-        located = from_region.run_isolated(partial(_search, region, setup, backward, False), region.device)
+        located = from_region.run_isolated(
+            partial(_find_faulty_stage, region, setup, backward, False), region.device
+        )
     except Exception as error:
         raise MsprobeError(
             f"The compiled code of {region.name} at {op.location} could not be verified: "
@@ -104,7 +106,7 @@ def _verify(report: Report, op: Op, region: Region, setup: Setup) -> None:
         ]
 
 
-def _search(region: Region, setup: Setup, backward: bool, finite: bool) -> _LocatedFault | None:
+def _find_faulty_stage(region: Region, setup: Setup, backward: bool, finite: bool) -> _LocatedFault | None:
     """Return the fault of the first stage of compilation that is wrong, if there is one."""
     with from_region.program_of(region, setup.context.seed, backward=backward) as program:
         search = StageSearch(

@@ -75,12 +75,12 @@ class GraphNode:
     def signature(self) -> Hashable:
         """A key that is equal for calls that a compiler has no reason to treat differently."""
 
-        def form(leaf: Any) -> object:
+        def leaf_signature(leaf: Any) -> object:
             tensors = leaf.tensors.values() if isinstance(leaf, GraphNode) else ()
             forms = [(t.dtype, t.shape, t.stride(), t.device, t.requires_grad) for t in tensors]
             return forms or getattr(leaf, "value", leaf)
 
-        listed = [(slot, form(leaf)) for slot, leaf in nests.leaves(self.arguments, "")]
+        listed = [(slot, leaf_signature(leaf)) for slot, leaf in nests.leaves(self.arguments, "")]
         return self.op.op, self.contexts, repr(listed)
 
 
@@ -98,12 +98,12 @@ def _module_of(node: fx.Node, frame: str) -> str:
 
 def _active_contexts() -> tuple[str, ...]:
     """Return the current grad mode and autocast, as the source code of context managers."""
-    casts = [f"torch.autocast({kind!r}, {dtype})" for kind, dtype in _autocast().items()]
+    casts = [f"torch.autocast({kind!r}, {dtype})" for kind, dtype in _active_autocast_dtypes().items()]
     no_grad = [] if torch.is_grad_enabled() else ["torch.no_grad()"]
     return *no_grad, *casts
 
 
-def _autocast() -> dict[str, torch.dtype]:
+def _active_autocast_dtypes() -> dict[str, torch.dtype]:
     """Return the autocast dtype of each kind of device for which autocast is on."""
     return {
         kind: torch.get_autocast_dtype(kind)
@@ -116,15 +116,15 @@ def _is_autocast_on(kind: str) -> bool:
     return hasattr(torch, kind) and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
-def _detached(value: Any, *, copy: bool) -> Any:
+def _detach_tensors(value: Any, *, copy: bool) -> Any:
     """Detach every tensor in a nest, keeping its ``requires_grad``, and with ``copy`` also clone it."""
 
-    def keep(_: str, leaf: Any) -> Any:
+    def detach_leaf(_: str, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         return (leaf.detach().clone() if copy else leaf.detach()).requires_grad_(leaf.requires_grad)
 
-    return nests.rebuild(value, "", keep)
+    return nests.map_leaves(value, "", detach_leaf)
 
 
 class _NodeRecorder(fx.Interpreter):
@@ -148,15 +148,23 @@ class _NodeRecorder(fx.Interpreter):
         if n.op == "output":
             for source in n.all_input_nodes:
                 self.nodes[source].returned = True
-        result = self._call(n, node) if n.op in ("call_function", "call_method") else super().run_node(n)
-        node.value = _detached(result, copy=n.name in self._copied)
-        self._versions += [(node, t, _version(t)) for t in arguments.tensors_in(result, "").values()]
+        result = (
+            self._run_and_record_call(n, node)
+            if n.op in ("call_function", "call_method")
+            else super().run_node(n)
+        )
+        node.value = _detach_tensors(result, copy=n.name in self._copied)
+        self._versions += [
+            (node, t, _tensor_write_count(t)) for t in arguments.tensors_in(result, "").values()
+        ]
         return result
 
-    def _call(self, n: fx.Node, node: GraphNode) -> Any:
+    def _run_and_record_call(self, n: fx.Node, node: GraphNode) -> Any:
         """Run one call with dropout off, and fill in its node: its op, and whether it writes or draws."""
         method = isinstance(n.target, str)
-        function = catalog.describe(getattr(torch.Tensor, str(n.target), n.target) if method else n.target)
+        function = catalog.describe_function(
+            getattr(torch.Tensor, str(n.target), n.target) if method else n.target
+        )
         if getattr(operator, function.name, None) is n.target:
             function = dataclasses.replace(
                 function, name=canonical_op_name(f"__{function.name.rstrip('_')}__")
@@ -172,39 +180,43 @@ class _NodeRecorder(fx.Interpreter):
         given = self.fetch_args_kwargs_from_env(n)
         if isinstance(n.target, private.HigherOrderOp):
             with environment.preserved_generators(), suppress(Exception):
-                self.bodies.extend(self._bodies(n.target.name(), *given[0]))
+                self.bodies.extend(self._higher_order_subgraphs(n.target.name(), *given[0]))
         tensors = arguments.tensors_in(list(given), "").values()
         node.op.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
-        versions = list(map(_version, tensors))
+        versions = list(map(_tensor_write_count, tensors))
         states = environment.generator_states()
-        positional, keywords = nests.split(without_dropout(function.name, nests.by_name(*given)))
+        positional, keywords = nests.split_args_and_kwargs(
+            without_dropout(function.name, nests.by_name(*given))
+        )
         result = getattr(self, n.op)(n.target, tuple(positional), keywords)
-        node.writes = versions != list(map(_version, tensors))
+        node.writes = versions != list(map(_tensor_write_count, tensors))
         node.random = function.blank or not all(map(torch.equal, states, environment.generator_states()))
         return given[0][0] if n.target is operator.setitem else result  # its target stands for its result
 
-    def _bodies(self, kind: str, *args: Any) -> Iterator[TracedGraph]:
+    def _higher_order_subgraphs(self, kind: str, *args: Any) -> Iterator[TracedGraph]:
         """Yield the graphs inside a higher-order op, each with the inputs that it gets."""
 
-        def graph(module: fx.GraphModule, inputs: Any, grad: bool, phase: str = "forward") -> TracedGraph:
+        def build_body_graph(
+            module: fx.GraphModule, inputs: Any, grad: bool, phase: str = "forward"
+        ) -> TracedGraph:
             return TracedGraph(
-                module, _detached(_body_inputs(module, inputs), copy=True), grad, self._frame, phase
+                module, _detach_tensors(_body_inputs(module, inputs), copy=True), grad, self._frame, phase
             )
 
         if kind in ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap"):
-            yield graph(args[0], args[1:], torch.is_grad_enabled())
+            yield build_body_graph(args[0], args[1:], torch.is_grad_enabled())
         elif kind == "cond":
-            yield graph(args[1] if args[0] else args[2], args[3], torch.is_grad_enabled())
+            yield build_body_graph(args[1] if args[0] else args[2], args[3], torch.is_grad_enabled())
         elif kind == "autograd_function_apply":
-            yield graph(args[0], args[2:], False)
+            yield build_body_graph(args[0], args[2:], False)
             with torch.no_grad():
-                results, saved = args[0](*_detached(_body_inputs(args[0], args[2:]), copy=True))
+                results, saved = args[0](*_detach_tensors(_body_inputs(args[0], args[2:]), copy=True))
             outputs = arguments.tensors_in(results, "")  # they stand in for their gradients
-            yield graph(args[1], [*outputs.values(), *saved], False, "backward")
+            yield build_body_graph(args[1], [*outputs.values(), *saved], False, "backward")
 
     def overwritten(self) -> set[str]:
         """Return the names of the nodes whose tensors were written after they were made."""
-        return {node.name for node, tensor, seen in self._versions if _version(tensor) != seen}
+        return {node.name for node, tensor, seen in self._versions if _tensor_write_count(tensor) != seen}
 
 
 def _body_inputs(body: fx.GraphModule, inputs: Any) -> list[Any]:
@@ -213,7 +225,7 @@ def _body_inputs(body: fx.GraphModule, inputs: Any) -> list[Any]:
     return [None, *inputs] if takes == len(inputs) + 1 else list(inputs)
 
 
-def _version(tensor: torch.Tensor) -> int:
+def _tensor_write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(private.write_count(tensor))
 
 
@@ -226,7 +238,7 @@ class TracedGraph:
     grad_enabled: bool
     frame: str  # the path of the module whose code was traced
     phase: str = "forward"
-    autocast: dict[str, torch.dtype] = field(default_factory=_autocast)
+    autocast: dict[str, torch.dtype] = field(default_factory=_active_autocast_dtypes)
 
     @classmethod
     def of(cls, module: fx.GraphModule, args: tuple[Any, ...], model: object) -> TracedGraph:
@@ -234,14 +246,14 @@ class TracedGraph:
         paths = {id(part): path for path, part in modules_in(model)}
         owners = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(None))
         running = next((paths[owner] for owner in owners if owner in paths), "")
-        return cls(module, _detached(list(args), copy=True), torch.is_grad_enabled(), running)
+        return cls(module, _detach_tensors(list(args), copy=True), torch.is_grad_enabled(), running)
 
     def calls(self, root: Path, taken: set[str]) -> list[list[GraphNode]]:
         """Return the calls that give or write tensors: one list for this graph, and one for each inside.
 
         Dropout is off. The nodes get names that are not among those ``taken``, and are added to them.
         """
-        locator = callers.locator(root)
+        locator = callers.make_user_line_locator(root)
         recorder = self._run(locator, copied=set())
         copied = recorder.overwritten()
         if copied:  # run it again, and this time copy those values before they are overwritten
@@ -275,7 +287,7 @@ def error_location(error: Exception, root: Path) -> str:
     """Return the user's line behind an error. For Dynamo's errors, that is in the code being traced."""
     traced = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)
     frames = [(Path(frame.filename), frame.lineno) for frame in traced]
-    return callers.locator(root).innermost(frames)
+    return callers.make_user_line_locator(root).innermost(frames)
 
 
 def _is_strided(node: GraphNode) -> bool:

@@ -142,10 +142,10 @@ class CompiledJudge:
                     found[slot] = JudgedResult(value, Outcome(ruling, wrong, error=math.inf, shape=shape))
                 else:
                     assert got is not None and eager is not None
-                    found[slot] = JudgedResult(value, *self._compare(slot, got, eager, ties, rule))
+                    found[slot] = JudgedResult(value, *self._judge_elements(slot, got, eager, ties, rule))
         return found
 
-    def _compare(
+    def _judge_elements(
         self, slot: str, ours: Array, eager: Array, ties: TieAllowance | None, rule: Rule | None
     ) -> tuple[Outcome, bool]:
         """Judge a result of the right shape and dtype. Also return whether a pass would be doubtful."""

@@ -66,9 +66,9 @@ class CustomCall:
         """Say how the meta kernel's outputs differ from the op's. Empty if no difference shows."""
         mode = private.fake_tensor_mode()
         try:
-            args, kwargs = _copied((self.args, self.kwargs))
+            args, kwargs = _clone_tensors((self.args, self.kwargs))
             real = arguments.tensors_in(self.function(*args, **kwargs), "out")
-            args, kwargs = nests.rebuild(
+            args, kwargs = nests.map_leaves(
                 (self.args, self.kwargs), "", lambda _, t: mode.from_tensor(t) if torch.is_tensor(t) else t
             )
             with mode:
@@ -113,8 +113,8 @@ class CustomCall:
         return Case(imported, body, "result", "", data, search_path=definitions.search_path)
 
 
-def _copied(value: Any) -> Any:
-    return nests.rebuild(value, "", lambda _, t: t.detach().clone() if isinstance(t, torch.Tensor) else t)
+def _clone_tensors(value: Any) -> Any:
+    return nests.map_leaves(value, "", lambda _, t: t.detach().clone() if isinstance(t, torch.Tensor) else t)
 
 
 @contextmanager
@@ -122,7 +122,7 @@ def custom_calls(root: Path) -> Iterator[list[CustomCall]]:
     """Yield a list that collects the block's calls of custom ops, in both passes."""
     calls: list[CustomCall] = []
     seen: dict[Any, set[Hashable]] = {}
-    locator = callers.locator(root)
+    locator = callers.make_user_line_locator(root)
 
     def on_kernel(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Keep a custom op's call if its tensors have a form that is new, and then run it."""
@@ -133,11 +133,11 @@ def custom_calls(root: Path) -> Iterator[list[CustomCall]]:
             forms = seen.setdefault(function, set())
             if form not in forms and len(forms) < _MOST_FORMS:
                 forms.add(form)
-                name = catalog.describe(function).name
+                name = catalog.describe_function(function).name
                 phase = "backward" if private.graph_task() >= 0 else "forward"
                 op = Op(name, name, Scope(), phase=phase, location=locator.here(), kernel=str(function))
                 op.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
-                calls.append(CustomCall(op, function, *_copied((args, kwargs))))
+                calls.append(CustomCall(op, function, *_clone_tensors((args, kwargs))))
         return function(*args, **kwargs)
 
     with WatchingMode(on_kernel):

@@ -60,7 +60,7 @@ class SubgraphSearch:
         dtypes = [canonical_dtype(tensor.dtype) for tensor in node.tensors.values()]
         return any(self.rule(node, phase, dtype) for phase in ("forward", "backward") for dtype in dtypes)
 
-    def _run(self, nodes: Sequence[GraphNode], *, independent: bool) -> JudgedRun:
+    def _compile_and_judge(self, nodes: Sequence[GraphNode], *, independent: bool) -> JudgedRun:
         """Compile these calls as a subgraph, and judge it against eager mode.
 
         One that does not run in eager mode proves nothing, and gives an empty run that has not failed.
@@ -68,7 +68,7 @@ class SubgraphSearch:
         try:
             subgraph = Subgraph(nodes, self._setup.context.root, independent=independent)
             program = subgraph.program(self._whole)
-            with stages.uncompiled():
+            with stages.force_eager_mode():
                 eager = program.instance().run()
         except Exception:
             return JudgedRun(CompiledRun())
@@ -89,7 +89,7 @@ class SubgraphSearch:
     def _run_cached(self, nodes: Sequence[GraphNode]) -> JudgedRun:
         key = tuple(nodes)
         if key not in self._tried:
-            self._tried[key] = self._run(nodes, independent=len(nodes) == 1)
+            self._tried[key] = self._compile_and_judge(nodes, independent=len(nodes) == 1)
         return self._tried[key]
 
     def failing_call(self) -> JudgedRun | None:
@@ -101,20 +101,20 @@ class SubgraphSearch:
         kinds: dict[Hashable, list[GraphNode]] = {}
         for node in calls:
             kinds.setdefault(node.signature, []).append(node)
-        chosen = {node for alike in kinds.values() for node in _representatives(alike)}
-        return self._screen([node for node in calls if node in chosen]) if calls else None
+        chosen = {node for alike in kinds.values() for node in _pick_first_and_largest(alike)}
+        return self._find_call_failing_alone([node for node in calls if node in chosen]) if calls else None
 
-    def _screen(self, order: list[GraphNode]) -> JudgedRun | None:
+    def _find_call_failing_alone(self, order: list[GraphNode]) -> JudgedRun | None:
         """Try the calls together, and return the first wrong one that also fails alone.
 
         If they cannot run together, each half is tried.
         """
-        together = self._run(order, independent=True)
+        together = self._compile_and_judge(order, independent=True)
         if together.subgraph is None or together.run.error is not None:  # one call must not shield the rest
             half = len(order) // 2
             if not half:
                 return None
-            return self._screen(order[:half]) or self._screen(order[half:])
+            return self._find_call_failing_alone(order[:half]) or self._find_call_failing_alone(order[half:])
         self.screened.append(together)
         owner = together.subgraph.owner
         wrong = sorted(together.wrong, key=lambda slot: (is_gradient_slot(slot), order.index(owner(slot))))
@@ -143,10 +143,10 @@ class SubgraphSearch:
         for nodes in self._graphs:
             kept = [node for node in filter(keep, nodes) if error is not None or not self.has_rule(node)]
             if fails(kept):
-                return self._run_cached(self._shortest(kept, fails))
+                return self._run_cached(self._shrink_failing_sequence(kept, fails))
         return None
 
-    def _shortest(
+    def _shrink_failing_sequence(
         self, nodes: list[GraphNode], fails: Callable[[Sequence[GraphNode]], bool]
     ) -> list[GraphNode]:
         """Shrink a failing sequence: cut its end, then its start, then calls between while there is time."""
@@ -167,7 +167,7 @@ class SubgraphSearch:
         return nodes
 
 
-def _representatives(alike: list[GraphNode]) -> list[GraphNode]:
+def _pick_first_and_largest(alike: list[GraphNode]) -> list[GraphNode]:
     """Choose from like calls the first, and the one with the largest inputs if those are far larger."""
     largest = max(alike, key=lambda node: node.magnitude) if len(alike) > 1 else alike[0]
     return [alike[0], largest] if largest.magnitude > 4 * alike[0].magnitude else alike[:1]

@@ -56,7 +56,7 @@ class _Copier:
     def copy_of(self, value: Any) -> Any:
         """Return the one copy of a tensor or a module, and any other value as it is."""
         if isinstance(value, torch.Tensor | nn.Module) and id(value) not in self._copies:
-            new = self._tensor(value) if isinstance(value, torch.Tensor) else self._module(value)
+            new = self._copy_tensor(value) if isinstance(value, torch.Tensor) else self._copy_module(value)
             self._copies[id(value)] = new
         return self._copies.get(id(value), value)
 
@@ -77,7 +77,7 @@ class _Copier:
         self._copies[id(value)] = new
         return new
 
-    def _converted(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _copy_and_convert(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a copy of the tensor's elements, in float64 and nudged if that was asked for."""
         floating = tensor.is_floating_point() or tensor.is_complex()
         wide = torch.complex128 if tensor.is_complex() else torch.float64
@@ -87,17 +87,17 @@ class _Copier:
             new = (new * torch.as_tensor(factors).to(new.device)).to(new.dtype)
         return new
 
-    def _tensor(self, old: torch.Tensor) -> torch.Tensor:
+    def _copy_tensor(self, old: torch.Tensor) -> torch.Tensor:
         """Copy a tensor as the same view of a copy of its whole storage, with its marks for Dynamo."""
         if host.is_ordinary(old) and old.numel() and not (old.is_conj() or old.is_neg()):
             storage = old.untyped_storage()
             key = (private.storage_id(storage), old.dtype)
             if key not in self._storages:
                 whole = old.detach().as_strided((storage.nbytes() // old.element_size(),), (1,), 0)
-                self._storages[key] = self._converted(whole)
+                self._storages[key] = self._copy_and_convert(whole)
             new = self._storages[key].as_strided(old.shape, old.stride(), old.storage_offset()).detach()
         else:
-            new = self._converted(old.detach())
+            new = self._copy_and_convert(old.detach())
         if isinstance(old, nn.Parameter):
             return nn.Parameter(new, old.requires_grad)
         for name, mark in vars(old).items():
@@ -105,7 +105,7 @@ class _Copier:
                 vars(new)[name] = mark
         return new.requires_grad_(old.requires_grad or (self.differentiate and old.is_floating_point()))
 
-    def _module(self, original: nn.Module) -> nn.Module:
+    def _copy_module(self, original: nn.Module) -> nn.Module:
         """Copy a module, without its torch.compile wrapper. Its tensors are copied by ``copy_of``."""
         original = getattr(original, private.COMPILED_CHILD, original)
         for module in original.modules():
@@ -147,7 +147,7 @@ class ProgramCopy:
     drew: bool = False  # whether the run took random numbers
     drew_from_numpy: bool = False  # compiled code would take those from torch, and so get others
 
-    def _tensors(self, known: Container[str] | None = None) -> dict[str, torch.Tensor]:
+    def _reachable_tensors(self, known: Container[str] | None = None) -> dict[str, torch.Tensor]:
         """Return every tensor that the run may read or write, by name.
 
         With ``known``, a module's plain attribute counts only if it is among those: code often keeps one
@@ -171,33 +171,35 @@ class ProgramCopy:
         Inputs are returned as they are after the run. Parameters are among them only if they have changed.
         """
         __tracebackhide__ = True
-        inputs = self._tensors()
-        weights = {slot: _digest(t) for slot, t in inputs.items() if isinstance(t, nn.Parameter)}
-        with _seeded(self.seed):
+        inputs = self._reachable_tensors()
+        weights = {slot: _hash_elements(t) for slot, t in inputs.items() if isinstance(t, nn.Parameter)}
+        with _seeded_generators(self.seed):
             before = environment.generator_states()
             numpy_state = pickle.dumps(np.random.get_state())
             function = compile(self.function) if compile else self.function
             for changed in self.earlier:
-                args, kwargs = nests.split(nests.by_name(tuple(self.args), self.kwargs) | dict(changed))
+                args, kwargs = nests.split_args_and_kwargs(
+                    nests.by_name(tuple(self.args), self.kwargs) | dict(changed)
+                )
                 function(*args, **kwargs)
             result = function(*self.args, **self.kwargs)
             self.drew = not all(map(torch.equal, before, environment.generator_states()))
             self.drew_from_numpy = numpy_state != pickle.dumps(np.random.get_state())
             found = {s: leaf for s, leaf in nests.leaves(result, "out", objects=3) if _is_numeric(leaf)}
-            arrays = _arrays(found)
+            arrays = _copy_to_numpy(found)
             roots = {s: t for s, t in found.items() if isinstance(t, torch.Tensor) and t.requires_grad}
             if self.backward and roots:
-                torch.autograd.backward(list(roots.values()), list(cotangents(roots).values()))
-        inputs = self._tensors(inputs)  # a cache may have been replaced
+                torch.autograd.backward(list(roots.values()), list(draw_cotangents(roots).values()))
+        inputs = self._reachable_tensors(inputs)  # a cache may have been replaced
         for slot, tensor in inputs.items():
-            if slot not in weights or _digest(tensor) != weights[slot]:
-                arrays |= _arrays({written_slot(slot): tensor})
+            if slot not in weights or _hash_elements(tensor) != weights[slot]:
+                arrays |= _copy_to_numpy({written_slot(slot): tensor})
         leaves = {slot: t for slot, t in reversed(inputs.items()) if t.is_leaf and t.grad is not None}
-        return arrays | _arrays({gradient_slot(slot): tensor.grad for slot, tensor in leaves.items()})
+        return arrays | _copy_to_numpy({gradient_slot(slot): tensor.grad for slot, tensor in leaves.items()})
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def _seeded_generators(seed: int) -> Iterator[None]:
     """Seed torch, Python and NumPy for the block, and restore them after it.
 
     Runs that drew other numbers would differ in a way that passes for rounding, and would widen the limits.
@@ -215,7 +217,7 @@ def _seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def cotangents(roots: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def draw_cotangents(roots: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Return the gradients that a backward pass starts from, as numbers that every dtype holds exactly."""
     drawn = Cotangents().draw({slot: tuple(root.shape) for slot, root in roots.items()})
     return {
@@ -224,18 +226,20 @@ def cotangents(roots: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     }
 
 
-def _digest(tensor: torch.Tensor) -> list[int]:
+def _hash_elements(tensor: torch.Tensor) -> list[int]:
     """Hash a tensor's elements. Its version would miss a write through ``.data`` or by a stray kernel."""
-    return [xxhash.xxh3_64_intdigest(array.tobytes()) for array in _arrays({"": tensor}).values()]
+    return [xxhash.xxh3_64_intdigest(array.tobytes()) for array in _copy_to_numpy({"": tensor}).values()]
 
 
 def _is_numeric(leaf: object) -> bool:
     return isinstance(leaf, torch.Tensor | bool | int | float)
 
 
-def _arrays(values: Mapping[str, Any]) -> Results:
+def _copy_to_numpy(values: Mapping[str, Any]) -> Results:
     """Copy tensors and numbers into NumPy arrays, leaving out those that cannot be read."""
-    found = {s: host.read(host.unwrapped(v)) if torch.is_tensor(v) else v for s, v in values.items()}
+    found = {
+        s: host.read_as_array(host.unwrap_tensor(v)) if torch.is_tensor(v) else v for s, v in values.items()
+    }
     arrays = {slot: np.array(value, order="C") for slot, value in found.items() if value is not None}
     return {slot: array for slot, array in arrays.items() if array.dtype != object}
 
@@ -268,7 +272,7 @@ class Program:
         function = with_copies(function, copier.captured_value) if self.whole else function
         learns = any(p.requires_grad for module in copier.modules for p in module.parameters())
         copier.differentiate = self.whole and self.backward and not learns
-        args, kwargs = nests.rebuild((list(self.args), dict(self.kwargs)), "", copier.argument)
+        args, kwargs = nests.map_leaves((list(self.args), dict(self.kwargs)), "", copier.argument)
         model = copier.modules[0] if len(copier.modules) == 1 else copier.modules
         return ProgramCopy(
             function=function,

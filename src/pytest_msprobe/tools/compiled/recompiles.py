@@ -37,7 +37,7 @@ class _DynamoFault(NamedTuple):
 
 def no_recompile(setup: Setup) -> Check:
     """Return a check that fails if Dynamo compiles anything inside its block."""
-    return Check(setup, _DynamoSession(setup, "recompile", _recompiles))
+    return Check(setup, _DynamoSession(setup, "recompile", _recompile_faults))
 
 
 def no_graph_breaks(setup: Setup) -> Check:
@@ -45,15 +45,15 @@ def no_graph_breaks(setup: Setup) -> Check:
     return Check(setup, _DynamoSession(setup, "graph break", _graph_breaks))
 
 
-def _recompiles(activity: DynamoActivity) -> list[_DynamoFault]:
-    return [_recompile(event) for event in activity.compiles]
+def _recompile_faults(activity: DynamoActivity) -> list[_DynamoFault]:
+    return [_fault_for_recompile(event) for event in activity.compiles]
 
 
 def _graph_breaks(activity: DynamoActivity) -> list[_DynamoFault]:
     return [_graph_break(event) for event in activity.breaks()]
 
 
-def _recompile(event: CompileEvent) -> _DynamoFault:
+def _fault_for_recompile(event: CompileEvent) -> _DynamoFault:
     call = "" if event.caller in ("", event.location) else f", in the call at {event.caller}"
     if event.reason:
         return _DynamoFault(

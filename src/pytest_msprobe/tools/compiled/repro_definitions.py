@@ -49,29 +49,29 @@ class Definitions:
     def spell(self, value: Any) -> str:
         """Return an expression for the value, adding what it needs to ``lines``. Raises NoRepro."""
         if id(value) not in self._spelled:
-            self._spelled[id(value)] = value, self._spell(value)
+            self._spelled[id(value)] = value, self._choose_spelling(value)
         return self._spelled[id(value)][1]
 
-    def _spell(self, value: Any) -> str:
+    def _choose_spelling(self, value: Any) -> str:
         """Choose how to write a value: as an op, an import, a copy of its source, or a literal."""
         if isinstance(value, private.OpOverload | private.OpPacket):
-            return self._op(value)
+            return self._spell_dispatcher_op(value)
         if isinstance(value, CustomOp):
             return self.spell(private.dispatched_op(value))
         if isinstance(value, ModuleType):
             name = value.__name__
-            return name if name.startswith("torch.ops") else self._import(name)
+            return name if name.startswith("torch.ops") else self._add_import(name)
         if callable(value) and (variable := self._importable_name(value)):
             return variable
         if isinstance(value, FunctionType):
-            return self._copy(value)
+            return self._copy_function_source(value)
         if isinstance(value, partial):
             given = [*map(self.spell, (value.func, *value.args)), f"**{self.spell(value.keywords)}"]
-            return f"{self._import('functools')}.partial({', '.join(given)})"
+            return f"{self._add_import('functools')}.partial({', '.join(given)})"
         if type(value).__name__ == "AotAutograd":
             return f"{self.spell(type(value))}(**{self.spell(value.kwargs)})"
         if type(value) is dict:
-            return f"{{{', '.join(f'{self._key(k)}: {self.spell(v)}' for k, v in value.items())}}}"
+            return f"{{{', '.join(f'{self._spell_key(k)}: {self.spell(v)}' for k, v in value.items())}}}"
         if type(value) in (list, tuple, set):
             return f"{type(value).__name__}([{', '.join(map(self.spell, value))}])"
         if arguments.may_be_private(value, False):
@@ -80,7 +80,7 @@ class Definitions:
             return (
                 source_code.function_source(value, True, self._root)[0]
                 if _is_builtin(value)
-                else _constant(value)
+                else _spell_constant(value)
             )
         except NoRepro:
             raise NoRepro(
@@ -88,10 +88,10 @@ class Definitions:
                 "define the backend or the op at the top of a module"
             ) from None
 
-    def _key(self, key: object) -> str:
+    def _spell_key(self, key: object) -> str:
         return repr(key) if type(key) is str and key.isidentifier() else self.spell(key)
 
-    def _import(self, module: str) -> str:
+    def _add_import(self, module: str) -> str:
         """Add an import of the module, and return its name. Raises NoRepro."""
         if not self._can_import(module):
             raise NoRepro(f"it needs {module}, which a file of its own cannot import")
@@ -111,7 +111,7 @@ class Definitions:
         """
         first = self._root / "conftest.py"
         if module == "conftest" and first.exists():
-            return _file(sys.modules.get(module)) == str(first)
+            return _module_file_path(sys.modules.get(module)) == str(first)
         return (
             module in sys.modules and module != "__main__" and all(map(str.isidentifier, module.split(".")))
         )
@@ -120,14 +120,14 @@ class Definitions:
         """Find a variable that holds the value, in its own module or in one of the project's."""
         home = getattr(value, "__module__", None)
         for name, module in sorted(sys.modules.items(), key=lambda item: item[0] != home):
-            file = _file(module)
+            file = _module_file_path(module)
             if (name == home or (file and "site-packages" not in file)) and self._can_import(name):
                 for key, held in list(vars(module).items()):
                     if held is value and key.isidentifier() and not _is_builtin(value):
-                        return f"{self._import(name)}.{key}"
+                        return f"{self._add_import(name)}.{key}"
         return None
 
-    def _copy(self, function: FunctionType) -> str:
+    def _copy_function_source(self, function: FunctionType) -> str:
         """Copy a function's source into the repro, and return the copy's name.
 
         It is put inside another function, whose arguments stand for its globals and its closure.
@@ -164,7 +164,7 @@ class Definitions:
         ]
         return name
 
-    def _op(self, op: Any) -> str:
+    def _spell_dispatcher_op(self, op: Any) -> str:
         """Return an expression for a dispatcher op. A custom one is imported, or else defined again."""
         if not is_custom_op(op):
             return f"torch.ops.{op}"
@@ -176,7 +176,7 @@ class Definitions:
             return f"torch.ops.{op}"
         body = definition.kernel
         if "<locals>" not in body.__qualname__ and self._can_import(body.__module__):
-            self._import(body.__module__)
+            self._add_import(body.__module__)
             return f"torch.ops.{op}"
         if definition.has_device_kernels:
             raise NoRepro("the op has kernels for single devices, and cannot be imported")
@@ -202,17 +202,17 @@ class Definitions:
         places = re.findall(r"registered at (.+?):(\d+)", private.registrations(name))
         if not places or not places[0][0].endswith(".py"):
             return  # a C++ extension registers it, and we cannot tell which import loads that
-        modules = {_file(module): key for key, module in list(sys.modules.items())}
+        modules = {_module_file_path(module): key for key, module in list(sys.modules.items())}
         for file, line in places:
             if file in modules and not Path(file).is_relative_to(Path(torch.__file__).parent):
                 spans = [(code.lineno, code.end_lineno or 0) for code in _functions_in(file)]
                 if "site-packages" in file or not any(start < int(line) <= end for start, end in spans):
-                    self._import(modules[file])
+                    self._add_import(modules[file])
                     return
         raise NoRepro("no import registers the op; define it at the top of a module")
 
 
-def _file(module: object) -> str:
+def _module_file_path(module: object) -> str:
     return str(getattr(module, "__dict__", {}).get("__file__") or "")
 
 
@@ -223,7 +223,7 @@ def _is_builtin(value: object) -> bool:
     )
 
 
-def _constant(value: object) -> str:
+def _spell_constant(value: object) -> str:
     if isinstance(value, torch.Generator):
         raise NoRepro
     return source_code.argument_source(value, "", {}, {})
@@ -251,13 +251,13 @@ def _syntax_tree(code: CodeType) -> _Code:
     Decorators, annotations and defaults are removed, since they were evaluated when it was defined.
     """
 
-    def fits(node: _Code) -> bool:
+    def matches_code_object(node: _Code) -> bool:
         first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
         taken = tuple(arg.arg for arg in (*node.args.posonlyargs, *node.args.args))
         here = first, getattr(node, "name", "<lambda>"), taken
         return here == (code.co_firstlineno, code.co_name, code.co_varnames[: code.co_argcount])
 
-    found = list(filter(fits, _functions_in(code.co_filename)))
+    found = list(filter(matches_code_object, _functions_in(code.co_filename)))
     if len(found) != 1:
         raise NoRepro("it needs a function that cannot be imported, and whose source cannot be told")
     [tree] = found

@@ -58,7 +58,10 @@ class StageSearch:
         """Return the fault of the first stage that has one, starting with eager mode."""
         instance = self._program.instance()
         try:
-            with stages.uncompiled(), meta_kernels.custom_calls(self._setup.context.root) as self._custom:
+            with (
+                stages.force_eager_mode(),
+                meta_kernels.custom_calls(self._setup.context.root) as self._custom,
+            ):
                 eager = instance.run()
         except MsprobeError:
             raise
@@ -68,10 +71,10 @@ class StageSearch:
         self._random = instance.drew
         self._draws_from_numpy = instance.drew_from_numpy
         self._eager = eager
-        if fault := self._in_eager_mode(self._shadowing):
+        if fault := self._in_eager_mode(self._make_shadow_receiver):
             return fault
         self.passed.append("eager")
-        with stages.uncompiled():
+        with stages.force_eager_mode():
             broken = [(call, problem) for call in self._custom if (problem := call.problem())]
         for stage in self._compiler.stages(random=self._random):
             for call, (broken_stage, detail) in broken:
@@ -100,7 +103,7 @@ class StageSearch:
             self.passed.append(stage.name)
         return None
 
-    def _shadowing(self, setup: Setup) -> ShadowReceiver:
+    def _make_shadow_receiver(self, setup: Setup) -> ShadowReceiver:
         return ShadowReceiver(streaming_builder(setup), setup, self._baseline)
 
     def _in_eager_mode(self, watch: Callable[[Setup], ShadowReceiver | FiniteReceiver]) -> StageFault | None:
@@ -113,7 +116,7 @@ class StageSearch:
         raised = None
         setup = dataclasses.replace(self._setup, on_report=reports.append)
         try:
-            with stages.uncompiled(), OpCheck(instance.model, setup, lambda _: watch(setup), Torch()):
+            with stages.force_eager_mode(), OpCheck(instance.model, setup, lambda _: watch(setup), Torch()):
                 instance.run()
         except (NumericalMismatch, MsprobeError):
             if not reports:
@@ -142,7 +145,7 @@ class StageSearch:
 
     def _repro_of(self, call: meta_kernels.CustomCall, op: Op) -> Repro | str:
         context = self._setup.context
-        return faults.reproduce(
+        return faults.write_and_try_repro(
             lambda: write_call(context.repro, op, call.case(context.root)), AssertionError, context
         )
 
@@ -152,7 +155,7 @@ class StageSearch:
         found: list[list[GraphNode]] = []
         taken: set[str] = set()
         for graph in self._graphs.values():
-            with stages.uncompiled(), suppress(Exception):
+            with stages.force_eager_mode(), suppress(Exception):
                 found += graph.calls(self._setup.context.root, taken)
         call_names.name_all_as_recorded([node for nodes in found for node in nodes], self._recorded)
         return found
@@ -161,7 +164,7 @@ class StageSearch:
     def _reference(self) -> EagerReference:
         return EagerReference(self._program, self._eager, 0.0)
 
-    def _observe(self, model: object, graph: Any, args: tuple[Any, ...]) -> None:
+    def _remember_traced_graph(self, model: object, graph: Any, args: tuple[Any, ...]) -> None:
         """Keep each graph that Dynamo has traced, with the arguments of its first run."""
         if id(graph) not in self._graphs:
             self._graphs[id(graph)] = TracedGraph.of(graph, args, model)
@@ -170,7 +173,7 @@ class StageSearch:
         """Run the whole model through a stage, and look for the calls at fault if it is in doubt."""
         only_traced = stage.name == "dynamo"
         instance = self._program.instance()
-        observer = partial(self._observe, instance.model) if only_traced else None
+        observer = partial(self._remember_traced_graph, instance.model) if only_traced else None
         run = self._compiler.run(stage, instance, observer, random=self._random)
         nodes = [node for calls in self._calls for node in calls]
         subgraphs = SubgraphSearch(self._calls, self._program, self._compiler, stage, self._setup)
@@ -192,7 +195,7 @@ class StageSearch:
         if not whole.failed:
             return None
         if excused:
-            self._note(_EXCUSED)
+            self._add_note_once(_EXCUSED)
             return None
         return self._of_whole_model(stage, whole)
 
@@ -268,13 +271,13 @@ class StageSearch:
                 "dispatch modes and torch.compiler.disable or set_stance, and unset TORCHDYNAMO_DISABLE."
             )
         if run.breaks:
-            self._note("some code ran eagerly between the graphs; msprobe.no_graph_breaks finds it")
+            self._add_note_once("some code ran eagerly between the graphs; msprobe.no_graph_breaks finds it")
         if run.gave_up:
-            self._note("a function was recompiled too often, and then ran eagerly")
+            self._add_note_once("a function was recompiled too often, and then ran eagerly")
         if not self._reference.exact:
-            self._note("it does not run on the CPU in float64, so eager mode is the reference")
+            self._add_note_once("it does not run on the CPU in float64, so eager mode is the reference")
 
-    def _note(self, text: str) -> None:
+    def _add_note_once(self, text: str) -> None:
         if text not in self.report.verdict.notes:
             self.report.verdict.notes.append(text)
 

@@ -71,7 +71,7 @@ class EagerReference:
 
     def _run_eagerly(self, *, precise: bool, nudge: float = 0.0, draw: int = 0) -> Results | None:
         """Run the program uncompiled, or return None if it cannot run in that way."""
-        with stages.uncompiled(), suppress(Exception):  # the CPU may lack a kernel, or float64
+        with stages.force_eager_mode(), suppress(Exception):  # the CPU may lack a kernel, or float64
             return self.program.instance(precise=precise, nudge=nudge, draw=draw).run()
         return None
 

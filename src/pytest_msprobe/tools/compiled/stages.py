@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.torch.private import torch_compile
 from pytest_msprobe.tools.compiled.program import Function, ProgramCopy, Results
@@ -25,7 +25,7 @@ from pytest_msprobe.tools.compiled.program import Function, ProgramCopy, Results
 Backend = Callable[..., Function]
 Observer = Callable[[torch.fx.GraphModule, tuple[Any, ...]], None]
 _SETTINGS = {"fullgraph", "dynamic", "mode", "options"}
-_dynamo: Any = torch_compile.load()
+_dynamo: Any = torch_compile.import_dynamo()
 
 
 class _StopCompiling(Exception):
@@ -54,7 +54,7 @@ class CompiledRun:
 
 
 @contextmanager
-def uncompiled() -> Iterator[None]:
+def force_eager_mode() -> Iterator[None]:
     """Run the block eagerly, even where it calls compiled functions."""
     with torch.compiler.set_stance("force_eager"):
         yield
@@ -104,13 +104,13 @@ class Compiler:
         self.settings = settings
         if unknown := settings.keys() - _SETTINGS:
             key = unknown.pop()
-            hint = suggest(key, [*_SETTINGS, "backend", "backward", "name", "tolerance"])
+            hint = suggest_choice(key, [*_SETTINGS, "backend", "backward", "name", "tolerance"])
             raise MsprobeError(f"Unknown option {key!r}. {hint}")
         self.name = backend if isinstance(backend, str) else "the backend"
         if backend == "npu":
             backend = _torchair_backend()
         if isinstance(backend, str) and backend not in (known := torch.compiler.list_backends(())):
-            raise MsprobeError(f"torch.compile has no backend {backend!r}. {suggest(backend, known)}")
+            raise MsprobeError(f"torch.compile has no backend {backend!r}. {suggest_choice(backend, known)}")
         if not isinstance(backend, str) and not callable(backend):
             raise MsprobeError(f"backend= takes a name or a function, not {type(backend).__name__}.")
         mode, options, dynamic = (settings.get(key) for key in ("mode", "options", "dynamic"))
@@ -126,17 +126,17 @@ class Compiler:
     def stages(self, *, random: bool) -> Iterator[Stage]:
         """Yield this backend's stages in order. ``random`` says that the program draws random numbers."""
         yield Stage("dynamo", _as_traced)
-        usual = self._decompositions(random=False)
+        usual = self._backend_decompositions(random=False)
         if usual is not None:
             with_eager_random = (
-                torch_compile.aot_eager_backend(self._decompositions(random=True)) if random else None
+                torch_compile.aot_eager_backend(self._backend_decompositions(random=True)) if random else None
             )
             yield Stage("aot", torch_compile.aot_eager_backend(usual), with_eager_random=with_eager_random)
         if self.torchair is not None:
             yield Stage("convert", self._backend, self._converting_only)
         yield Stage("backend", self._backend)
 
-    def _decompositions(self, *, random: bool) -> dict[Any, Any] | None:
+    def _backend_decompositions(self, *, random: bool) -> dict[Any, Any] | None:
         """Return the decompositions that the backend gives AOTAutograd, or None if it does not use that.
 
         They are found by starting to compile a tiny function.

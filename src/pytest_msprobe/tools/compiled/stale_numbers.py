@@ -51,14 +51,14 @@ class _SubstitutingMode(torch.overrides.TorchFunctionMode):
         given = args, kwargs or {}
         if any(self._is_new(leaf) for _, leaf in nests.leaves(given, "")):
             if not self._left:
-                name = catalog.describe(func).name
-                self.op = Op(name, name, Scope(), location=callers.locator(self._root).here())
-                given = nests.rebuild(given, "", lambda _, leaf: self._old if self._is_new(leaf) else leaf)
+                name = catalog.describe_function(func).name
+                self.op = Op(name, name, Scope(), location=callers.make_user_line_locator(self._root).here())
+                given = nests.map_leaves(given, "", lambda _, leaf: self._old if self._is_new(leaf) else leaf)
             self._left -= 1
         return func(*given[0], **given[1])
 
 
-def _changes(region: Region) -> Iterator[tuple[float, float]]:
+def _changed_scalar_arguments(region: Region) -> Iterator[tuple[float, float]]:
     """Yield each number among the arguments with each other value that it has had, the latest first."""
     for earlier in reversed(region.earlier):
         for key, new in region.scalars.items():
@@ -76,15 +76,15 @@ def eager_output(region: Region, slot: str) -> Array:
 def stale_number(region: Region, slot: str, got: Array, root: Path) -> StaleNumber | None:
     """Find the op that, given an earlier call's number, makes eager mode give ``got`` at ``slot``."""
 
-    def error() -> float:
+    def distance_from_eager() -> float:
         return norm(abs_diff(eager_output(region, slot), got))
 
-    whole = error()
-    for new, old in dict.fromkeys(_changes(region)):
+    whole = distance_from_eager()
+    for new, old in dict.fromkeys(_changed_scalar_arguments(region)):
         for position in range(_MOST_OPS):
             with _SubstitutingMode(new, old, position, root) as mode:
                 try:
-                    left = error()
+                    left = distance_from_eager()
                 except Exception:  # the old number does not fit there
                     left = whole
             if mode.op is None:

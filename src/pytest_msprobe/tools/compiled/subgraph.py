@@ -20,7 +20,7 @@ from pytest_msprobe.frameworks.torch.replay import source_code
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
 from pytest_msprobe.tools.compiled.graph import GraphNode
-from pytest_msprobe.tools.compiled.program import Program, cotangents
+from pytest_msprobe.tools.compiled.program import Program, draw_cotangents
 from pytest_msprobe.tools.compiled.repro_definitions import Definitions, is_custom_op
 from pytest_msprobe.tools.compiled.stages import Compiler
 from pytest_msprobe.trace.fingerprint import flatten
@@ -59,21 +59,22 @@ class Subgraph:
         self._lines: list[str] = []
         self._writes_with_grad = any(n.writes and "torch.no_grad()" not in n.contexts for n in nodes)
         for node in nodes:
-            self._add(node)
+            self._append_call_source(node)
         used = set() if independent else {source for node in nodes for source in node.sources}
         self._results = [node for node in nodes if node.tensors and (node.returned or node not in used)]
         self.owners |= {node.name: node for node in nodes}
 
-    def _add(self, node: GraphNode) -> None:
+    def _append_call_source(self, node: GraphNode) -> None:
         """Append the lines of source that make this call."""
-        named = nests.rebuild(node.arguments, "", lambda _, leaf: self._argument_source(leaf, node))
-        args, kwargs = nests.split({key: _nest_source(value) for key, value in named.items()})
+        named = nests.map_leaves(node.arguments, "", lambda _, leaf: self._argument_source(leaf, node))
+        args, kwargs = nests.split_args_and_kwargs({key: _nest_source(value) for key, value in named.items()})
         if node.function is operator.setitem:  # as a call it would break the graph
             lines = [f"{args[0]}[{args[1]}] = {args[2]}", f"{node.name} = {args[0]}"]
         else:
             method = isinstance(node.function, str)
             callee = f"{args.pop(0)}.{node.function}" if method else self._callee_source(node)
-            call = f"{callee}({', '.join([*args, *(spelling.argument(*item) for item in kwargs.items())])})"
+            keywords = [spelling.spell_argument(*item) for item in kwargs.items()]
+            call = f"{callee}({', '.join([*args, *keywords])})"
             lines = [f"{node.name} = {call}" if node.tensors else call]
         self._lines += spelling.with_statement(node.contexts, lines)
 
@@ -87,7 +88,7 @@ class Subgraph:
         if leaf in self.nodes and not self._independent:
             return leaf.name
 
-        def admit(slot: str, value: Any) -> str:
+        def add_as_input(slot: str, value: Any) -> str:
             """Make a tensor from outside an input of the function, and return its name there."""
             if not isinstance(value, torch.Tensor):
                 return self._argument_source(value, user)
@@ -103,7 +104,7 @@ class Subgraph:
                     self._lines.append(f"{name} = {name}.clone()")
             return self._names[key]
 
-        return _nest_source(nests.rebuild(leaf.value, leaf.name, admit))
+        return _nest_source(nests.map_leaves(leaf.value, leaf.name, add_as_input))
 
     def _callee_source(self, node: GraphNode) -> str:
         """Return an expression for the call's function. One that is not torch's own gets a variable."""
@@ -186,7 +187,7 @@ class Subgraph:
         """Yield the lines of a repro's backward pass, and add its starting gradients to ``data``."""
         made = self.program(like).instance()
         results = arguments.tensors_in(made.function(**made.kwargs), "")
-        grads = cotangents({slot: tensor for slot, tensor in results.items() if tensor.requires_grad})
+        grads = draw_cotangents({slot: tensor for slot, tensor in results.items() if tensor.requires_grad})
         given = [tensor_source(gradient_slot(slot), grad, data) for slot, grad in grads.items()]
         pairs = ", ".join(
             f"({_result_source(slot)}, {grad})" for slot, grad in zip(grads, given, strict=True)
@@ -225,7 +226,7 @@ def tensor_source(key: str, tensor: torch.Tensor, data: dict[str, Array]) -> str
     shape = tuple(tensor.shape)
     stride = tensor.stride()
     span = tensor.detach().resolve_conj().resolve_neg()
-    memory = host.read(span.as_strided((host.extent(shape, span.stride(), 0),), (1,)))
+    memory = host.read_as_array(span.as_strided((host.storage_end_index(shape, span.stride(), 0),), (1,)))
     if memory is None:
         raise NoRepro("one of its inputs cannot be read")
     data[key] = flatten(memory)

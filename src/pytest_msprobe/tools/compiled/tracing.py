@@ -31,16 +31,16 @@ def first_divergent_call(nodes: Sequence[GraphNode], instance: ProgramCopy) -> G
     def on_kernel(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)
         for tensor in filter(_has_numbers, arguments.tensors_in([result, args, kwargs], "").values()):
-            known.setdefault((tensor.dtype, tensor.numel()), set()).add(_sums(tensor))
+            known.setdefault((tensor.dtype, tensor.numel()), set()).add(_absolute_and_plain_sums(tensor))
         return result
 
     def is_known(tensor: torch.Tensor) -> bool:
-        size, total = _sums(tensor)
+        size, total = _absolute_and_plain_sums(tensor)
         tolerance = min(32 * eps_of(canonical_dtype(tensor.dtype)), 1e-3)
         others = known.get((tensor.dtype, tensor.numel()), ())
         return any(math.hypot(size - a, total - b) <= tolerance * size for a, b in others)
 
-    with stages.uncompiled(), dropout.dropout_switched_off(), WatchingMode(on_kernel):
+    with stages.force_eager_mode(), dropout.dropout_switched_off(), WatchingMode(on_kernel):
         instance.run()
     drawn: set[GraphNode] = set()  # the calls that depend on random numbers, which cannot be compared
     for node in nodes:
@@ -55,7 +55,7 @@ def _has_numbers(tensor: torch.Tensor) -> bool:
     return host.is_ordinary(tensor) and not tensor.is_complex()
 
 
-def _sums(tensor: torch.Tensor) -> _Sums:
+def _absolute_and_plain_sums(tensor: torch.Tensor) -> _Sums:
     """Return the sum of a tensor's absolute values and its plain sum, which are the same in any layout."""
     numbers = tensor.detach().cpu().double().nan_to_num(0.0, 0.0, 0.0)
     return float(numbers.abs().sum()), float(numbers.sum())

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.files import read_text
 from pytest_msprobe.tools.debugger.op_filter import OpFilter
 from pytest_msprobe.trace.options import Options
@@ -108,25 +108,25 @@ class _ConfigReader:
         self.where = where
         self.warnings = list[str]()
 
-    def _error(self, problem: str) -> MsprobeError:
+    def _make_config_error(self, problem: str) -> MsprobeError:
         return MsprobeError(f"{self.where}: {problem}")
 
     def table(self, key: str, given: object) -> dict[str, Any]:
         """Return a JSON object without its null entries."""
         if not isinstance(given, dict):
-            raise self._error(f"{key} takes an object in braces, not {type(given).__name__}.")
+            raise self._make_config_error(f"{key} takes an object in braces, not {type(given).__name__}.")
         return {name: value for name, value in given.items() if value is not None}
 
     def _one_of(self, key: str, value: object, choices: Iterable[str]) -> str:
         """Return the choice that the value names, whatever its case."""
         known = {choice.lower(): choice for choice in choices}
         if not isinstance(value, str) or value.strip().lower() not in known:
-            raise self._error(f"unknown {key} {value!r}. {suggest(value, known.values())}")
+            raise self._make_config_error(f"unknown {key} {value!r}. {suggest_choice(value, known.values())}")
         return known[value.strip().lower()]
 
     def _name_list(self, key: str, value: object) -> tuple[str, ...]:
         if not isinstance(value, list) or not all(isinstance(item, str) and item.strip() for item in value):
-            raise self._error(f'{key} takes a list of names, as in ["gelu"], not {value!r}.')
+            raise self._make_config_error(f'{key} takes a list of names, as in ["gelu"], not {value!r}.')
         return tuple(item.strip() for item in value)
 
     def _report_unused_keys(self, table: Mapping[str, Any], known: Iterable[str], prefix: str) -> None:
@@ -135,23 +135,25 @@ class _ConfigReader:
             if key in _NO_EFFECT and value != _NO_EFFECT[key][0]:
                 self.warnings.append(f"{prefix}{key} has no effect, as {_NO_EFFECT[key][1]}")
             elif key in _UNSUPPORTED and value:
-                raise self._error(f"{prefix}{key} is not supported. {_UNSUPPORTED[key]}.")
+                raise self._make_config_error(f"{prefix}{key} is not supported. {_UNSUPPORTED[key]}.")
             elif key in _OTHER_TASKS and not prefix:
                 self.warnings.append(f"{key} has no effect, as that task is not supported")
             elif key not in (*known, *_NO_EFFECT, *_UNSUPPORTED):
-                raise self._error(f"the key {prefix + key!r} is not supported. {suggest(key, known)}")
+                raise self._make_config_error(
+                    f"the key {prefix + key!r} is not supported. {suggest_choice(key, known)}"
+                )
 
-    def _ranges(self, key: str, value: object) -> Ranges | None:
+    def _parse_ranges(self, key: str, value: object) -> Ranges | None:
         try:
             return Ranges.parse(key, value)
         except MsprobeError as error:
-            raise self._error(str(error).replace("= takes", " takes")) from None
+            raise self._make_config_error(str(error).replace("= takes", " takes")) from None
 
     def config(self, top: dict[str, Any]) -> Config:
         """Build the settings from the top-level object."""
         name = top.get("task", "statistics")
         if isinstance(name, str) and name in _OTHER_TASKS:
-            raise self._error(f"the task {name} is not supported; {_OTHER_TASKS[name]}.")
+            raise self._make_config_error(f"the task {name} is not supported; {_OTHER_TASKS[name]}.")
         task = self._one_of("task", name, _STORES)
         level = self._one_of("level", top.get("level", "L1"), _LEVELS)
         self._report_unused_keys(top, (*_TOP_KEYS, *_STORES), "")
@@ -160,9 +162,13 @@ class _ConfigReader:
         folder = top.get("dump_path", "dump_path")
         enabled = top.get("dump_enable", True)
         if not isinstance(folder, str | Path) or not str(folder).strip() or not str(folder).isprintable():
-            raise self._error(f"dump_path takes a folder, not {folder!r}. In JSON, write a backslash twice.")
+            raise self._make_config_error(
+                f"dump_path takes a folder, not {folder!r}. In JSON, write a backslash twice."
+            )
         if not isinstance(enabled, bool):
-            raise self._error(f"dump_enable takes true or false, without quotes, not {enabled!r}.")
+            raise self._make_config_error(
+                f"dump_enable takes true or false, without quotes, not {enabled!r}."
+            )
         if "dump_enable" in top:
             self.warnings.append("dump_enable is read once, and not while the script runs")
         lists = [
@@ -172,7 +178,7 @@ class _ConfigReader:
         try:
             choice = OpFilter.parse(*lists)
         except MsprobeError as error:
-            raise self._error(f"{task}.{error}") from None
+            raise self._make_config_error(f"{task}.{error}") from None
         summaries = self._one_of(
             f"{task}.summary_mode", task_table.get("summary_mode", "statistics"), ("statistics", "md5", "xor")
         )
@@ -182,20 +188,20 @@ class _ConfigReader:
             ops=("*",) if choice.narrows else (),  # this marks the trace as filtered; `choice` picks the ops
             exclude=("*",) if level == "debug" else (),
             tensors=choice.tensors,
-            phase=self._phase(f"{task}.data_mode", task_table.get("data_mode", [])),
+            phase=self._phase_from_data_mode(f"{task}.data_mode", task_table.get("data_mode", [])),
         )
         return Config(
             folder=Path(folder).expanduser().absolute(),
             options=options,
             choice=choice,
-            steps=self._ranges("step", top.get("step")),
-            ranks=self._ranges("rank", top.get("rank")),
+            steps=self._parse_ranges("step", top.get("step")),
+            ranks=self._parse_ranges("rank", top.get("rank")),
             saves_only=level == "debug",
             exact=summaries != "statistics",
             enabled=enabled,
         )
 
-    def _phase(self, key: str, given: object) -> str | None:
+    def _phase_from_data_mode(self, key: str, given: object) -> str | None:
         """Return the one phase that ``data_mode`` asks for, or None for both."""
         modes = {self._one_of(key, mode, _DATA_MODES) for mode in self._name_list(key, given)}
         sides = modes & {"input", "output"}

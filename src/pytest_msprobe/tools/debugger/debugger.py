@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pytest_msprobe.check.op_check import OpCheck
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.store import location, runs
@@ -107,7 +107,7 @@ class PrecisionDebugger(metaclass=_ForwardsToLatest):
             # msprobe allows a new debugger in every iteration.
             self.run_state = dataclasses.replace(previous.run_state)
         elif any(self._config.folder.glob("step*/rank*")):
-            self._warn(
+            self._warn_once(
                 f"{self._config.folder.name} holds an earlier run, whose steps stay until written again"
             )
 
@@ -129,7 +129,7 @@ class PrecisionDebugger(metaclass=_ForwardsToLatest):
         if self._check or not config.enabled or (config.steps and step not in config.steps):
             return
         with ExitStack() as stack:
-            network = recording.connect(stack)
+            network = recording.connect_rank_network(stack)
             rank = rank_id
             if rank is None and (rank_and_size := recording.rank_and_size(network)):
                 rank = rank_and_size[0]
@@ -137,7 +137,9 @@ class PrecisionDebugger(metaclass=_ForwardsToLatest):
                 return
             path = runs.debugger_file(config.folder, step, rank, self._part)
             setup = recording.setup_for(options, network, self._custom_ops)
-            check = golden.record(by_index(self._model), setup, path, self._commit_file, trains=False)
+            check = golden.make_recording_check(
+                by_index(self._model), setup, path, self._commit_file, trains=False
+            )
             self._check = check.__enter__()
             self._resources = stack.pop_all()
         chosen = [*config.choice.scope, *config.choice.listed]
@@ -176,11 +178,11 @@ class PrecisionDebugger(metaclass=_ForwardsToLatest):
             try:
                 check.__exit__(None, None, None)
             except golden.NothingRecorded:
-                self._warn("nothing was recorded between start() and stop(), so no file was written")
+                self._warn_once("nothing was recorded between start() and stop(), so no file was written")
         choice = self._config.choice
         for name in (*choice.scope, *choice.listed, *choice.tensors):
             if name not in self._matched:
-                self._warn(f"{name!r} in the configuration has matched nothing so far")
+                self._warn_once(f"{name!r} in the configuration has matched nothing so far")
 
     def step(self) -> None:
         """End the step."""
@@ -195,13 +197,13 @@ class PrecisionDebugger(metaclass=_ForwardsToLatest):
         if self._check is None:
             return
         if not save_backward:
-            variable = nests.rebuild(
+            variable = nests.map_leaves(
                 variable, "", lambda _, leaf: leaf.detach() if hasattr(leaf, "detach") else leaf
             )
         try:
             self._check.save(variable, name)
         except MsprobeError as error:  # msprobe takes text too, and never stops a run over it
-            self._warn(str(error))
+            self._warn_once(str(error))
 
     def set_init_step(self, step: int) -> None:
         """Count the steps from here, as after a checkpoint."""
@@ -211,10 +213,10 @@ class PrecisionDebugger(metaclass=_ForwardsToLatest):
     def register_custom_api(self, module: object, api: str, api_prefix: str | None = None) -> None:
         """Record the function ``module.api`` as one op."""
         if not isinstance(api, str) or not callable(getattr(module, api, None)):
-            hint = suggest(api, (key for key in dir(module) if not key.startswith("_")))
+            hint = suggest_choice(api, (key for key in dir(module) if not key.startswith("_")))
             raise MsprobeError(f"register_custom_api() finds no function named {api!r}. {hint}")
         if api_prefix is not None:
-            self._warn("api_prefix= has no effect, as an op is named by its module and its function")
+            self._warn_once("api_prefix= has no effect, as an op is named by its module and its function")
         self._set_custom_ops([*self._custom_ops_without(module, api), CustomOp(module, api)])
 
     def restore_custom_api(self, module: object, api: str) -> None:
@@ -226,10 +228,10 @@ class PrecisionDebugger(metaclass=_ForwardsToLatest):
 
     def _set_custom_ops(self, custom: list[CustomOp]) -> None:
         if self._check is not None and len(custom) != len(self._custom_ops):
-            self._warn("a change to the custom APIs takes effect at the next start()")
+            self._warn_once("a change to the custom APIs takes effect at the next start()")
         self._custom_ops = custom
 
-    def _warn(self, message: str) -> None:
+    def _warn_once(self, message: str) -> None:
         """Warn, unless this debugger has given the same warning before."""
         if message not in self._warned:
             self._warned.add(message)

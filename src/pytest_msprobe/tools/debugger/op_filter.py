@@ -38,7 +38,7 @@ class OpFilter:
     @classmethod
     def parse(cls, scope: tuple[str, ...], listed: tuple[str, ...], tensors: tuple[str, ...]) -> OpFilter:
         """Validate the three lists of names. Regular expressions and backward calls are refused."""
-        entries = [names.parse(name) for name in scope]
+        entries = [names.parse_entry_name(name) for name in scope]
         if len(scope) not in (0, 2) or not all(entry.number.isdecimal() for entry in entries):
             raise MsprobeError(
                 "scope takes the full names of a first and a last entry, as in Functional.gelu.0.forward, "
@@ -61,7 +61,7 @@ class OpFilter:
         return bool(self.scope or self.listed)
 
 
-def _matches(part: str, call: _ForwardCall) -> bool:
+def _name_matches_call(part: str, call: _ForwardCall) -> bool:
     """Whether one of msprobe's names, or a part of one, matches the call.
 
     A trace does not say whether an op was called as a function or a method, so any prefix will do.
@@ -106,7 +106,7 @@ class MsprobeNameSelection(Selection):
         found = False
         for part in parts:
             is_module_name = whole and not _API.fullmatch(part)
-            if part in call.modules if is_module_name else _matches(part, call):
+            if part in call.modules if is_module_name else _name_matches_call(part, call):
                 self.matched.add(part)
                 found = True
         return found

@@ -22,9 +22,11 @@ from pytest_msprobe.tools.golden import check as golden
 from pytest_msprobe.trace.options import Options
 
 
-def connect(stack: ExitStack) -> Network | None:
+def connect_rank_network(stack: ExitStack) -> Network | None:
     """Return a network that sees this rank's collectives and waits for no other rank, if there is a group."""
-    network = next(filter(None, (framework.connect() for framework in frameworks.installed())), None)
+    network = next(
+        filter(None, (framework.connect() for framework in frameworks.installed_frameworks())), None
+    )
     if network is not None:
         stack.callback(network.close)
     return network
@@ -71,13 +73,13 @@ def record(
         return location.of_rank(named, *ranks) if ranks and ranks[1] > 1 else named
 
     with ExitStack() as stack:
-        network = connect(stack)
+        network = connect_rank_network(stack)
         ranks = rank_and_size(network)
         setup = dataclasses.replace(setup_for(options, network), optimizer=optimizer)
         if ranks and options.ranks and ranks[0] not in options.ranks:
             check = OpCheck(model, setup, lambda _: Unwatched(setup, recorded=True))
         else:
-            check = golden.record(
+            check = golden.make_recording_check(
                 model,
                 setup,
                 golden_path(),

@@ -39,9 +39,9 @@ def seed_all(
         raise MsprobeError("is_enhanced= is not supported. Leave it out, and seed again where you need to.")
     _ACTIVE_SETTINGS.close()
     os.environ["PYTHONHASHSEED"] = str(seed)  # for the processes that it starts
-    seed_generators = _ACTIVE_SETTINGS.enter_context(frameworks.generators())
+    seed_generators = _ACTIVE_SETTINGS.enter_context(frameworks.seeder_of_all_generators())
     seed_generators(seed)
-    for framework in frameworks.installed():
+    for framework in frameworks.installed_frameworks():
         _ACTIVE_SETTINGS.enter_context(
             framework.global_settings(deterministic=deterministic, dropout=dropout)
         )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pytest_msprobe.errors import first_few
 from pytest_msprobe.judge import limits
-from pytest_msprobe.judge.measure import measure
+from pytest_msprobe.judge.measure import measure_difference
 from pytest_msprobe.tools.env.differences import EnvComparison, EnvDifference, kind_of_fact, kind_of_setting
 from pytest_msprobe.tools.env.spelling import canonical_name, canonical_value
 from pytest_msprobe.tools.env.survey import EnvSurvey, Fingerprint, GoldenFacts, Machine, RandomCall
@@ -112,15 +112,15 @@ class _Comparer:
     def launch(self, target: Mapping[str, dict[str, str]], bench: Mapping[str, dict[str, str]]) -> None:
         """Compare launch files by name. The unpaired ones count as one file on each side."""
         for name in [name for name in target if name in bench]:
-            self._settings(_settings_by_key(target, [name]), _settings_by_key(bench, [name]))
+            self._compare_settings(_settings_by_key(target, [name]), _settings_by_key(bench, [name]))
         ours = [n for n in target if n not in bench]
         theirs = [n for n in bench if n not in target]
         if ours and theirs:
-            self._settings(_settings_by_key(target, ours), _settings_by_key(bench, theirs))
+            self._compare_settings(_settings_by_key(target, ours), _settings_by_key(bench, theirs))
         else:
             self.note_one_sided("the settings of", ours + theirs)
 
-    def _settings(self, target: _SettingsByKey, bench: _SettingsByKey) -> None:
+    def _compare_settings(self, target: _SettingsByKey, bench: _SettingsByKey) -> None:
         """Compare settings by their canonical names and values."""
         _match_nesting(target, bench)
         _match_nesting(bench, target)
@@ -141,12 +141,14 @@ class _Comparer:
 
     def goldens(self, target: GoldenFacts, bench: GoldenFacts, source: str) -> None:
         self.facts(target.facts, bench.facts, source)
-        self._optimizer(target.optimizer, bench.optimizer, source)
-        self._tensors("weights", target.weights, bench.weights, source)
-        self._tensors("inputs", target.inputs, bench.inputs, source)
-        self._draws(target.draws, bench.draws, source)
+        self._compare_optimizers(target.optimizer, bench.optimizer, source)
+        self._compare_tensors("weights", target.weights, bench.weights, source)
+        self._compare_tensors("inputs", target.inputs, bench.inputs, source)
+        self._compare_random_calls(target.draws, bench.draws, source)
 
-    def _optimizer(self, target: list[dict[str, str]], bench: list[dict[str, str]], source: str) -> None:
+    def _compare_optimizers(
+        self, target: list[dict[str, str]], bench: list[dict[str, str]], source: str
+    ) -> None:
         """Compare the optimizers' settings, up to the first step at which they differ."""
         if bool(target) != bool(bench):
             self.note_one_sided("the optimizer of", [source])
@@ -169,7 +171,7 @@ class _Comparer:
         self.result.compared += len(ours.keys() & theirs.keys())
         self.note_one_sided("the optimizer's", sorted(ours.keys() ^ theirs.keys()))
 
-    def _tensors(
+    def _compare_tensors(
         self, kind: str, target: dict[str, Fingerprint], bench: dict[str, Fingerprint], source: str
     ) -> None:
         """Compare weights or inputs, and report the first that differs.
@@ -195,7 +197,7 @@ class _Comparer:
                 detail += f"; {len(found)} of {len(pairs)} {kind} differ"
             self._add(EnvDifference(kind, name, our_text, their_text, detail, source))
 
-    def _draws(self, target: list[RandomCall], bench: list[RandomCall], source: str) -> None:
+    def _compare_random_calls(self, target: list[RandomCall], bench: list[RandomCall], source: str) -> None:
         """Report the first random call that differs. All later ones differ because of it."""
         for number, (ours, theirs) in enumerate(zip_longest(target, bench), 1):
             self.result.compared += 1
@@ -243,7 +245,7 @@ def _describe_difference(target: Fingerprint, bench: Fingerprint) -> str | None:
     """Say how two tensors differ: "" if only by rounding, and None if that is unknown."""
     ours = target.value()
     theirs = bench.value()
-    if (difference := measure(ours, theirs)) is None:
+    if (difference := measure_difference(ours, theirs)) is None:
         return None
     if difference.mismatch:
         return {

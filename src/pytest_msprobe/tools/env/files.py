@@ -115,7 +115,7 @@ def _setting_text(setting: object) -> str:
     """Spell a setting. Floats keep six digits, as a schedule's last digits depend on the machine."""
     if isinstance(setting, list | tuple):
         return " ".join(map(_setting_text, setting))
-    return f"{setting:.6g}" if isinstance(setting, float) else redact.cleaned(str(setting))
+    return f"{setting:.6g}" if isinstance(setting, float) else redact.redact_word(str(setting))
 
 
 def _describe_call(op: Op, trace: Trace) -> str:

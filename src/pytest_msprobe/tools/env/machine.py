@@ -54,7 +54,7 @@ def survey_machine(context: Context) -> tuple[Machine, list[str]]:
     """Return this machine's facts, and notes on the frameworks that could not be asked."""
     groups = {"python": context.environment()}
     notes = list[str]()
-    facts = groups["python"] | _packages() | _system()
+    facts = groups["python"] | _package_versions() | _read_system_facts()
     names = [name for name in ("torch", "mindspore") if find_spec(name)]
     with ThreadPoolExecutor() as pool:
         for name, (own, problem) in zip(names, pool.map(_ask_framework, names), strict=True):
@@ -65,11 +65,11 @@ def survey_machine(context: Context) -> tuple[Machine, list[str]]:
                 facts[f"{name} import"] = "fails"
                 notes.append(problem)
     facts |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-    facts |= {name: redact.cleaned(text) for name, text in facts.items() if name.isupper()}
+    facts |= {name: redact.redact_word(text) for name, text in facts.items() if name.isupper()}
     return Machine(facts, {key: list(group) for key, group in groups.items() if key}), notes
 
 
-def _packages() -> dict[str, str]:
+def _package_versions() -> dict[str, str]:
     """Return the installed versions of the packages that can change a model's numbers."""
     found: dict[str, str] = {}
     for package in metadata.distributions():
@@ -78,7 +78,7 @@ def _packages() -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def _system() -> dict[str, str]:
+def _read_system_facts() -> dict[str, str]:
     """Return the versions of libc and the drivers, and the CPU's name."""
     facts = {"libc": " ".join(platform.libc_ver()).strip()}
     for name, (file, pattern) in _FILES.items():
@@ -104,7 +104,7 @@ def _ask_framework(name: str, **variables: str) -> tuple[dict[str, dict[str, str
     if not groups and "torch_npu" in problem and not variables:
         # A broken torch_npu keeps torch from being imported. Without it, torch can still describe itself.
         groups = _ask_framework(name, TORCH_DEVICE_BACKEND_AUTOLOAD="0")[0]
-    return groups, " ".join(redact.cleaned(word) for word in problem.split())
+    return groups, " ".join(redact.redact_word(word) for word in problem.split())
 
 
 def answer(name: str) -> None:
@@ -115,7 +115,7 @@ def answer(name: str) -> None:
     groups = {}
     problem = ""
     try:
-        frameworks.named(name, "it was to be described")
+        frameworks.require_framework_named(name, "it was to be described")
         for key, facts in importlib.import_module(f"{frameworks.__name__}.{name}.machine").survey():
             groups[key] = facts
     except MsprobeError as error:

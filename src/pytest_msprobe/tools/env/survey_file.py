@@ -18,7 +18,7 @@ VERSION = 1
 _REMEDY = "Write it with `pytest-msprobe env --save`."
 
 
-def document(survey: EnvSurvey) -> dict[str, Any]:
+def to_json_document(survey: EnvSurvey) -> dict[str, Any]:
     """Return the survey as plain data, with the format's name and version."""
     return {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(survey)}
 
@@ -39,7 +39,7 @@ def require_replaceable(path: Path, shown: str) -> None:
 
 def write(survey: EnvSurvey, path: Path, shown: str) -> None:
     """Save the survey atomically, as JSON with one line for each fact and for each list."""
-    text = json.dumps(document(survey), indent=1)
+    text = json.dumps(to_json_document(survey), indent=1)
     text = re.sub(r"\[\n[^{}]*?\n *\]", lambda found: re.sub(r"\n *", "", found[0]), text)
     try:
         with atomic_write(path) as partial:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from pytest_msprobe import files
-from pytest_msprobe.redact import HIDDEN, PATH, cleaned, is_secret
-from pytest_msprobe.report.terminal import printable
+from pytest_msprobe.redact import HIDDEN, PATH, is_secret, redact_word
+from pytest_msprobe.report.terminal import escape_control_chars
 
 _WIDTH = 240  # the most characters in an excerpt
 _LEAD = 100  # the most that come before the match, in one that has to be cut
@@ -23,27 +23,27 @@ _WORD = re.compile(r"""[^\s"'()\[\]{},]+""")
 _NAME = re.compile(r"aclnn\w+|(?:[A-Z][a-z]{2,}){3,}\w{0,3}")
 
 
-def excerpt(line: str, position: int) -> str:
+def redacted_excerpt(line: str, position: int) -> str:
     """Return the text around ``position``, without secrets, addresses, folders or control characters."""
     start = max(0, position - _REACH)
     before = line[start:position].partition(" ")[2] if start else line[:position]
-    lead = len(_redacted(before))
-    text = _redacted(before + line[position : position + _REACH])
+    lead = len(_redact_private_text(before))
+    text = _redact_private_text(before + line[position : position + _REACH])
     if len(text) > _WIDTH and lead > _LEAD:
         text = "... " + text[lead - _LEAD :].split(" ", 1)[-1]
-    return printable(text if len(text) <= _WIDTH else text[:_WIDTH] + " ...")
+    return escape_control_chars(text if len(text) <= _WIDTH else text[:_WIDTH] + " ...")
 
 
-def _decoded(text: str) -> str:
+def _decode_non_utf8_bytes(text: str) -> str:
     """Decode the bytes that were not UTF-8, which the log's reader has kept as surrogates."""
     if not re.search("[\udc80-\udcff]", text):
         return text
     raw = re.sub("[\ud800-\udc7f\udd00-\udfff]", "?", text).encode("utf-8", "surrogateescape")
-    return files.decode(raw, "the log", ("gb18030", "latin_1"))  # any bytes are valid Latin-1
+    return files.decode_text(raw, "the log", ("gb18030", "latin_1"))  # any bytes are valid Latin-1
 
 
-def _redacted(text: str) -> str:
-    text = _decoded(text)
+def _redact_private_text(text: str) -> str:
+    text = _decode_non_utf8_bytes(text)
     text = _SCHEME.sub(HIDDEN, " ".join(text.split()))
     for setting in reversed(list(_SETTING.finditer(text))):
         name = setting[1]
@@ -63,6 +63,6 @@ def _redact_word(match: re.Match[str]) -> str:
     """Replace a word that looks like a secret. The long name of a kernel or a class is none."""
     word = match[0]
     bare = word.replace(HIDDEN, "").rstrip("=:")
-    if cleaned(bare, allow_random=bool(_NAME.fullmatch(word))) == HIDDEN:
+    if redact_word(bare, allow_random=bool(_NAME.fullmatch(word))) == HIDDEN:
         return HIDDEN
     return word

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from pytest_msprobe.tools.explain.excerpt import excerpt
-from pytest_msprobe.tools.explain.log import Line, messages
+from pytest_msprobe.tools.explain.excerpt import redacted_excerpt
+from pytest_msprobe.tools.explain.log import Line, extract_message_lines
 
 _ROLES = ("cause", "wrapper", "slowdown")
 _WRAPPER_REACH = 60  # the most lines between a wrapping exception and the failure that it wraps
@@ -73,7 +73,7 @@ class KnownFailure(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 @cache
-def table() -> list[KnownFailure]:
+def load_known_failures() -> list[KnownFailure]:
     text = resources.files("pytest_msprobe.tools.explain").joinpath("known_failures.toml").read_bytes()
     return msgspec.toml.decode(text, type=dict[str, list[KnownFailure]])["failure"]
 
@@ -175,8 +175,12 @@ def explain(lines: Iterable[Line]) -> Explanation:
 
 def _phrases() -> list[Phrase]:
     """Return the phrases of all known failures, with the exact ones before the guesses."""
-    exact = [Phrase(known, True, phrase.split("…")) for known in table() for phrase in known.exact]
-    guesses = [Phrase(known, False, phrase.split("…")) for known in table() for phrase in known.guess]
+    exact = [
+        Phrase(known, True, phrase.split("…")) for known in load_known_failures() for phrase in known.exact
+    ]
+    guesses = [
+        Phrase(known, False, phrase.split("…")) for known in load_known_failures() for phrase in known.guess
+    ]
     return exact + guesses
 
 
@@ -210,7 +214,7 @@ class _Excerpts:
     def add(self, number: int, line: str, position: int) -> None:
         if hash(line) not in self._seen:
             self._seen.add(hash(line))
-            self.lines.setdefault(excerpt(line, position), number)
+            self.lines.setdefault(redacted_excerpt(line, position), number)
             self.full = len(self.lines) >= _MOST_UNKNOWN
 
 
@@ -226,7 +230,7 @@ def _record_matches(number: int, line: str, phrases: list[Phrase], found: dict[s
             earlier = found.get(known.id)
             count = earlier.count + 1 if earlier else 1
             if earlier is None or (exact and not earlier.exact):
-                found[known.id] = Match(known, exact, number, excerpt(line, position))
+                found[known.id] = Match(known, exact, number, redacted_excerpt(line, position))
             found[known.id].count = count
     return bool(roles)
 
@@ -259,7 +263,9 @@ def _record_versions(text: str, versions: dict[str, str]) -> None:
 def advice_for(error: BaseException) -> list[str]:
     """Return the known cause and remedy of an exception, as lines that never quote the exception."""
     result = explain(
-        messages(line for link in _exception_chain(error) for line in _exception_text(link).splitlines())
+        extract_message_lines(
+            line for link in _exception_chain(error) for line in _exception_text(link).splitlines()
+        )
     )
     if not result.has_cause:
         return ["The table of known failures has no cause for this error."]

@@ -44,13 +44,13 @@ def read(stream: io.BufferedReader, shown: str) -> Iterator[Line]:
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     text = io.TextIOWrapper(stream, encoding, errors, newline="\n")
     try:
-        yield from messages(text)
+        yield from extract_message_lines(text)
     finally:
         if not stream.closed:
             text.detach()  # the caller's stream stays open
 
 
-def messages(lines: Iterable[str]) -> Iterator[Line]:
+def extract_message_lines(lines: Iterable[str]) -> Iterator[Line]:
     """Yield the lines that are messages, without colours and without the parameters in tests' ids.
 
     Each rank, and each field of JSON, has its own tracker, because their tracebacks may be interleaved.

@@ -37,12 +37,12 @@ def render(explanation: Explanation, shown: str) -> str:
     if unknown and has_cause:
         blocks.append(_unknown_errors("Other errors, which the table does not know", unknown))
     versions = ", ".join(f"{name} {version}" for name, version in document["versions"].items())
-    blocks.append(_row("versions", versions or "none in the log"))
+    blocks.append(_format_labelled_row("versions", versions or "none in the log"))
     return "\n\n".join(blocks)
 
 
 def _unknown_errors(title: str, errors: list[dict[str, Any]]) -> str:
-    rows = [_row(f"line {error['line']}", error["evidence"]) for error in errors]
+    rows = [_format_labelled_row(f"line {error['line']}", error["evidence"]) for error in errors]
     return "\n".join([f"{title}:", *rows])
 
 
@@ -53,7 +53,7 @@ def _known_failure(match: dict[str, Any], *, brief: bool) -> str:
     if match["count"] > 1:
         evidence += f" (and {match['count'] - 1} more)"
     lines = [f"{match['title']} ({certainty}{_ROLE_REMARKS[match['role']]})"]
-    lines.append(_row(f"line {match['line']}", evidence))
+    lines.append(_format_labelled_row(f"line {match['line']}", evidence))
     if not brief:
         if match["role"] != "wrapper":
             lines += _wrapped_rows("stage", f"probably {match['stage']}")
@@ -66,8 +66,8 @@ def _known_failure(match: dict[str, Any], *, brief: bool) -> str:
 def _wrapped_rows(label: str, text: str) -> list[str]:
     """Wrap the text into rows, with the label on the first. Empty text gives no row."""
     parts = textwrap.wrap(text, 96, break_on_hyphens=False)
-    return [_row(label if number == 0 else "", part) for number, part in enumerate(parts)]
+    return [_format_labelled_row(label if number == 0 else "", part) for number, part in enumerate(parts)]
 
 
-def _row(label: str, text: str) -> str:
+def _format_labelled_row(label: str, text: str) -> str:
     return f"{label:<12} {text}"

@@ -93,7 +93,7 @@ class FiniteReceiver(OpReceiver):
             if origin and not ignored:
                 inputs = [values[place] for place in op.inputs.values()]
                 call = lazy_replay() if lazy_replay else None
-                status = self._blame(NonFiniteCall(index, op, origin, inputs, call), made)
+                status = self._blame_or_defer(NonFiniteCall(index, op, origin, inputs, call), made)
         self._count_rows(op, "ignored" if ignored else status)
 
     def _is_ignored(self, op: Op) -> bool:
@@ -115,7 +115,7 @@ class FiniteReceiver(OpReceiver):
                 return None if op.phase == "backward" and self._scaling.pending else clamped
         return self._detector.judge(op, given, made) if given or made else None
 
-    def _blame(self, culprit: NonFiniteCall, made: list[NonFiniteTensor]) -> Status:
+    def _blame_or_defer(self, culprit: NonFiniteCall, made: list[NonFiniteTensor]) -> Status:
         """Make this call the fault, or hold it back if later ops may excuse it. Return the op's status."""
         context = self._setup.context
         scaling = self._scaling
@@ -210,7 +210,7 @@ class FiniteReceiver(OpReceiver):
     def conclude(self) -> Report:
         self._raised = None
         self.builder.selection.require_all_used()
-        return self._report(self._first_fault())
+        return self._build_report(self._first_fault())
 
     def explain(self, error: Exception) -> Report | None:
         """Report on an exception from the block. A NaN before it comes first, as its likely cause."""
@@ -226,7 +226,7 @@ class FiniteReceiver(OpReceiver):
         if not faults:
             self._remove_unused_repros(None)
             return None
-        report = self._report(faults[0])
+        report = self._build_report(faults[0])
         for fault in faults[1:]:
             Findings(report.verdict).blame(fault.finding)
             if not isinstance(repro := fault.repro_or_reason, str):
@@ -245,7 +245,7 @@ class FiniteReceiver(OpReceiver):
             if fault is None or folder != getattr(fault.repro_or_reason, "folder", None):
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _report(self, fault: FiniteFault | None) -> Report:
+    def _build_report(self, fault: FiniteFault | None) -> Report:
         """Make the report of a run that has this fault, or none."""
         self._remove_unused_repros(fault)
         findings = Findings()

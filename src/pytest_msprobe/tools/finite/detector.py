@@ -186,7 +186,7 @@ class NonFiniteDetector:
         self, op: Op, given: list[NonFiniteTensor], made: list[NonFiniteTensor]
     ) -> NonFiniteOrigin | None:
         """Find a NaN or an infinity among the results that neither the inputs nor a mask account for."""
-        inputs = self._inputs(op)
+        inputs = self._input_values(op)
         traits = traits_of(op.op)
         masked = _takes_mask(op, inputs) or (
             Trait.LOGARITHM in traits and all(range_of(value).binary for value in inputs)
@@ -211,7 +211,7 @@ class NonFiniteDetector:
             or not (only_in_bias or Trait.ELEMENTWISE_ARITHMETIC in traits)
         ):
             return None
-        if _takes_mask(op, self._inputs(op)):
+        if _takes_mask(op, self._input_values(op)):
             return None
         for slot, value, counts in made:
             # An input that is broadcast passes each of its elements on several times.
@@ -226,7 +226,7 @@ class NonFiniteDetector:
 
     def find_clamped(self, op: Op) -> NonFiniteOrigin | None:
         """Find an overflow on a device that saturates, where it shows as the largest float16."""
-        inputs = self._inputs(op)
+        inputs = self._input_values(op)
         for slot, index in op.outputs.items():
             value = self._trace.values[index]
             above = range_of(value).high == HALF_MAX and HALF_MAX not in op.arguments.values()
@@ -247,11 +247,11 @@ class NonFiniteDetector:
         """Return the op's inputs that are not finite, and its outputs that are not."""
         return nonfinite_tensors(self._trace, op.inputs), nonfinite_tensors(self._trace, op.outputs)
 
-    def _inputs(self, op: Op) -> list[Value]:
+    def _input_values(self, op: Op) -> list[Value]:
         return [self._trace.values[index] for index in op.inputs.values()]
 
     def _reads_unwritten_memory(self, op: Op) -> bool:
-        return any(value.origin == "blank" for value in self._inputs(op))
+        return any(value.origin == "blank" for value in self._input_values(op))
 
 
 def _judge_collective(op: Op, made: list[NonFiniteTensor]) -> NonFiniteOrigin | None:

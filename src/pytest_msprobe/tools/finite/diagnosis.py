@@ -19,7 +19,7 @@ _USE_WIDER_DTYPE = "Run this op in a wider dtype, or make its inputs smaller."
 _SMALL_GRADIENT = 2.0**-10
 
 
-def _largest(dtype: str) -> float:
+def _largest_finite_value(dtype: str) -> float:
     import ml_dtypes  # slow to import, and a run that passes has no use for it
 
     return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)  # type: ignore[no-untyped-call]
@@ -29,8 +29,8 @@ def diagnose(
     op: Op, origin: NonFiniteOrigin, inputs: Sequence[Value], call: FlatReplay | None
 ) -> tuple[str, str]:
     """Return the reason for an op's NaN or infinity, and what to do about it."""
-    dtype = min({origin.value.dtype, op.autocast or origin.value.dtype}, key=_largest)
-    top = _largest(dtype)
+    dtype = min({origin.value.dtype, op.autocast or origin.value.dtype}, key=_largest_finite_value)
+    top = _largest_finite_value(dtype)
     beyond = f"and {dtype} ends at {top:.5g}"
     peak = max(map(_peak_without_masks, inputs), default=0.0)
     rerun = call.rerun("float64") if call else None
@@ -99,4 +99,4 @@ def is_cured_by_lower_scale(origin: NonFiniteOrigin, call: FlatReplay | None) ->
     again = call.rerun("device", grads)
     if again is None or origin.slot not in again:
         return None
-    return bool((np.abs(again[origin.slot]) < _largest(origin.value.dtype)).all())
+    return bool((np.abs(again[origin.slot]) < _largest_finite_value(origin.value.dtype)).all())

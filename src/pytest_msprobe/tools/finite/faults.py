@@ -104,13 +104,15 @@ def fault_of_nonfinite(culprit: NonFiniteCall, context: Context) -> FiniteFault:
         finding.recorded_call = call
     finding.detail += f" in {origin.slot} {origin.value.describe()}; {reason}"
 
-    def fails() -> bool:
+    def write_and_run_repro() -> bool:
         assert call is not None
-        expectation = expect.finite(masks=origin.masks, clamp=HALF_MAX if origin.how == "clamped" else None)
+        expectation = expect.finite_assertion(
+            masks=origin.masks, clamp=HALF_MAX if origin.how == "clamped" else None
+        )
         file = write_repro(context.repro, op, call.case(origin.slot, context.root), expectation)
         return repro_fails(file, op, call)
 
-    repro_or_reason = _try_repro(context, fails) if call else _CANNOT_RUN_ALONE
+    repro_or_reason = _try_repro(context, write_and_run_repro) if call else _CANNOT_RUN_ALONE
     return FiniteFault(finding, repro_or_reason, [remedy] if remedy else [])
 
 
@@ -141,7 +143,7 @@ def fault_of_error(raised: RaisedError, context: Context) -> FiniteFault:
     finding = Finding(op, "exception", kind, position=0, headline=f"{op.op} ({op.phase}) raises {kind}")
     call = raised.replay and raised.replay()
 
-    def raises(slot: str) -> bool:
+    def repro_raises_same_error(slot: str) -> bool:
         assert call is not None
         file = write_call(context.repro, op, call.case(slot, context.root))
         return run_in_worker(
@@ -150,7 +152,9 @@ def fault_of_error(raised: RaisedError, context: Context) -> FiniteFault:
         )
 
     repro_or_reason = (
-        _try_repro(context, lambda: any(map(raises, raised.slots))) if call else _CANNOT_RUN_ALONE
+        _try_repro(context, lambda: any(map(repro_raises_same_error, raised.slots)))
+        if call
+        else _CANNOT_RUN_ALONE
     )
     if isinstance(repro_or_reason, str):
         return FiniteFault(finding, repro_or_reason, ["The exception's own text says more."])

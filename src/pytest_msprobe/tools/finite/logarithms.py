@@ -70,12 +70,12 @@ class PendingLogarithms(Generic[CallT]):
             self._replaced += [entry for entry in self._pending if digests & entry.reached]
             self._pending = [entry for entry in self._pending if not digests & entry.reached]
         elif made and Trait.SUMS in traits:
-            self._reopen(given)
+            self._revoke_excuses(given)
         for entry in self._pending:
             if digests & entry.reached and len(entry.reached) < _MAX_DIGESTS:
                 entry.reached.update(range_of(value).digest for _, value, _ in made)
 
-    def _reopen(self, summed: list[NonFiniteTensor]) -> None:
+    def _revoke_excuses(self, summed: list[NonFiniteTensor]) -> None:
         """Take back the excuse of a logarithm that was replaced for one use, and goes into a sum as it is."""
         # All tensors of nothing but minus infinity have one digest, which so says nothing of their origin.
         digests = {range_of(value).digest for _, value, counts in summed if counts.neginf < value.size}

@@ -32,7 +32,7 @@ def range_of(value: Value) -> RangeSummary:
     return value.summary if isinstance(value.summary, RangeSummary) else _UNKNOWN
 
 
-def _extremes(flat: Array) -> tuple[float, float]:
+def _min_and_max(flat: Array) -> tuple[float, float]:
     """Return the lowest and the highest element. If any element is not finite, one of the two is not."""
     if not flat.size:
         return 0.0, 0.0
@@ -49,13 +49,13 @@ def _extremes(flat: Array) -> tuple[float, float]:
 def summarise(flat: Array, digest: str) -> RangeSummary:
     """Find a flat tensor's range, and count its NaNs and infinities."""
     with np.errstate(all="ignore"):
-        low, high = _extremes(flat)
+        low, high = _min_and_max(flat)
         nonfinite = None
         if not (math.isfinite(low) and math.isfinite(high)):
             wide = flat.astype(np.float32) if flat.itemsize < 4 else flat
             nan, above, below = map(np.count_nonzero, (np.isnan(wide), wide == np.inf, wide == -np.inf))
             nonfinite = NonFinite(int(nan), int(above), int(below), "")
-            low, high = _extremes(wide[np.isfinite(wide)])
+            low, high = _min_and_max(wide[np.isfinite(wide)])
         binary = (low, high) == (0, 1) and bool(((flat == 0) | (flat == 1)).all())
     return RangeSummary(digest, nonfinite=nonfinite, low=low, high=high, binary=binary)
 

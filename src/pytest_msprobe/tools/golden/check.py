@@ -23,7 +23,7 @@ from pytest_msprobe.frameworks.inspection import Inspection
 from pytest_msprobe.frameworks.protocol import Baseline, LazyReplay, as_flat_replay
 from pytest_msprobe.judge.first_nonfinite import first_nonfinite_faults
 from pytest_msprobe.judge.run import micro_batches
-from pytest_msprobe.judge.run.closing import close
+from pytest_msprobe.judge.run.closing import conclude_check
 from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.lockstep import Lockstep
 from pytest_msprobe.judge.run.port.dialects import framework_of
@@ -34,7 +34,7 @@ from pytest_msprobe.report.model import Report, Repro, environment_changes
 from pytest_msprobe.store.golden import GoldenWriter, open_golden
 from pytest_msprobe.store.spool import TensorSpool
 from pytest_msprobe.store.staged import StagedGolden
-from pytest_msprobe.tools.golden.history.curves import curves
+from pytest_msprobe.tools.golden.history.curves import build_training_curves
 from pytest_msprobe.tools.golden.history.merge import add_changed_settings, with_history_verdict
 from pytest_msprobe.tools.golden.sharded import WholeTensorJudge
 from pytest_msprobe.tools.golden.training import training_check
@@ -137,7 +137,7 @@ class RecordingReceiver(_GoldenReceiver):
             warnings.warn(f"pytest-msprobe: {message}", RuntimeWarning, stacklevel=5)  # the user's block
         self._finish(boundaries_only(trace) if boundaries else trace)
         verdict = Verdict(notes=[*self.builder.notes], _rows=rows)
-        return Report(verdict, self._shown, True, trace.modules, curves=curves(trace, None))
+        return Report(verdict, self._shown, True, trace.modules, curves=build_training_curves(trace, None))
 
 
 class JudgingReceiver(_GoldenReceiver):
@@ -239,14 +239,14 @@ class JudgingReceiver(_GoldenReceiver):
             self._judge.feed(index, as_flat_replay(replay and replay(), self._baseline), arrays)
             self._reproducer.follow(self._judge.verdict.findings)
 
-    def _close(self) -> Verdict:
+    def _finish_judging(self) -> Verdict:
         """Judge what can be judged only at the end of the run, and return the verdict on its ops."""
         with np.errstate(all="ignore"):
             judge = self._judge
             if isinstance(judge, PortJudge):
                 verdict = judge.close()
             else:
-                verdict = close(judge, strict=self._strict, root=self._root)
+                verdict = conclude_check(judge, strict=self._strict, root=self._root)
             self.hidden.amend(verdict)
             self._reproducer.follow(verdict.findings)
         return verdict
@@ -256,13 +256,13 @@ class JudgingReceiver(_GoldenReceiver):
         lockstep = self._lockstep
         ignoring = any(rule.ignores for rule in self._rules.used)
         if lockstep and lockstep.complete and not ignoring and self.builder.options.level != "module":
-            verdict = Verdict.deferred(lockstep.compared, lambda: self._close().rows)
+            verdict = Verdict.deferred(lockstep.compared, lambda: self._finish_judging().rows)
         else:
-            verdict = self._close()
+            verdict = self._finish_judging()
         if self._renaming:
             self._renaming.require_targets(self._trace)
         verdict.notes += self.builder.notes
-        micro_batches.locate(verdict.findings, self._trace)
+        micro_batches.assign_micro_batches(verdict.findings, self._trace)
         culprit = verdict.findings[0] if verdict.findings else None
         repro = self._reproducer.outcome(verdict.findings)
         if self._golden.history or self._trace.history:
@@ -278,7 +278,7 @@ class JudgingReceiver(_GoldenReceiver):
         changes = environment_changes(self._golden, self._trace)
         modules = self._golden.modules | self._trace.modules
         report = Report(verdict, self._shown, False, modules, changes, repro, facts=self._trace.environment)
-        return dataclasses.replace(report, curves=curves(self._trace, self._golden))
+        return dataclasses.replace(report, curves=build_training_curves(self._trace, self._golden))
 
 
 class _JudgingAgainstSingleProcess(JudgingReceiver):
@@ -335,7 +335,7 @@ class _JudgingAgainstSingleProcess(JudgingReceiver):
         )
 
 
-def record(
+def make_recording_check(
     model: object,
     setup: Setup,
     path: Path,
@@ -349,7 +349,7 @@ def record(
     written. Turn ``trains`` off if the caller counts the steps itself, and records each on its own.
     """
 
-    def begin(stack: ExitStack) -> OpReceiver:
+    def open_receiver(stack: ExitStack) -> OpReceiver:
         """Open the golden's writer, and see that an unfinished golden is discarded."""
         shown = setup.context.show(path)
         if hand_over is None:
@@ -358,20 +358,20 @@ def record(
         unfinished = stack.enter_context(ExitStack())
         unfinished.callback(writer.discard)
 
-        def finish(trace: Trace) -> None:
+        def finish_and_hand_over(trace: Trace) -> None:
             hand_over(writer.finish(trace))
             unfinished.pop_all()
 
-        recording = RecordingReceiver(setup, shown, writer.add_tensor, finish)
+        recording = RecordingReceiver(setup, shown, writer.add_tensor, finish_and_hand_over)
         recording.builder.keeps_statistics = True
         return recording
 
     if trains:
-        return training_check(model, setup, begin)
-    return OpCheck(model, setup, begin)
+        return training_check(model, setup, open_receiver)
+    return OpCheck(model, setup, open_receiver)
 
 
-def judge(
+def make_judging_check(
     model: object,
     setup: Setup,
     path: Path,
@@ -388,7 +388,7 @@ def judge(
     added to the error for a missing golden.
     """
 
-    def begin(stack: ExitStack) -> OpReceiver:
+    def open_receiver(stack: ExitStack) -> OpReceiver:
         shown = setup.context.show(path)
         if not path.exists():
             raise MsprobeError(
@@ -400,4 +400,4 @@ def judge(
             return _JudgingAgainstSingleProcess(golden, setup, shown, baseline, strict=strict)
         return JudgingReceiver(golden, setup, shown, baseline, strict=strict, renaming=renaming)
 
-    return training_check(model, setup, begin)
+    return training_check(model, setup, open_receiver)

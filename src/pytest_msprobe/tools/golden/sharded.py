@@ -129,16 +129,20 @@ class WholeTensorJudge:
             if golden:
                 self._last_values[key.name] = golden
         elif golden:
-            self._blame(Finding(self._op_for(key), "structure", "this run has none", position=position))
+            self._blame_unless_downstream(
+                Finding(self._op_for(key), "structure", "this run has none", position=position)
+            )
         elif key.role == "gradient" and copies and any(any(copy.sketch) for copy in copies.values()):
-            self._blame(Finding(self._op_for(key), "structure", "the golden has none", position=position))
+            self._blame_unless_downstream(
+                Finding(self._op_for(key), "structure", "the golden has none", position=position)
+            )
 
     def _compare(self, key: TensorKey, golden: Value, copies: Copies, position: int) -> None:
         """Judge the copy that is furthest from the golden: add its row, and a finding if it is at fault."""
         op = self._op_for(key)
         allowed, reason = self._advance_limit(key, golden)
         scale = norm_of(golden) or 1.0
-        differences = {ranks: _measure(copy, golden, scale) for ranks, copy in copies.items()}
+        differences = {ranks: _estimate_difference(copy, golden, scale) for ranks, copy in copies.items()}
         worst_ranks = max(differences, key=lambda ranks: differences[ranks].error)
         difference = differences[worst_ranks]
         worst = copies[worst_ranks]
@@ -160,19 +164,19 @@ class WholeTensorJudge:
                 status = "not compared"
         value = Value(worst.dtype, worst.shape)
         if status == "passed" and not ruling.passed:
-            cause, detail = _explain(key.role, golden, worst, detail)
+            cause, detail = _cause_and_detail(key.role, golden, worst, detail)
             finding = Finding(op, cause, detail, position=position, value=value, ruling=ruling, golden=golden)
             also_wrong = min(allowed, _ALSO_WRONG_SHARE * difference.distance)
             are_all_wrong = all(other.distance > also_wrong for other in differences.values())
             is_one_rank = len(worst_ranks) == 1 and not are_all_wrong
-            status = self._blame(finding, worst_ranks[0] if is_one_rank else None)
+            status = self._blame_unless_downstream(finding, worst_ranks[0] if is_one_rank else None)
         self._findings.rows.append(
             Row(op, key.role, value, status=status, difference=difference, ruling=ruling)
         )
 
     def _advance_limit(self, key: TensorKey, golden: Value) -> tuple[float, str]:
         """Return the allowed absolute L2 error and its reason, and note the tensor for later limits."""
-        ceiling = limits.ceiling(self._eps(golden))
+        ceiling = limits.output_drift_ceiling(self._eps(golden))
         size = norm_of(golden)
         if key.role == "gradient":
             noise = self._gradient_noise(key.step, golden)
@@ -203,7 +207,7 @@ class WholeTensorJudge:
         first, *others = (np.array(copy.sketch) for copy in copies.values())
         distance = max((estimate_norm(other - first) for other in others), default=0.0)
         size = estimate_norm(first) or 1.0
-        allowed = limits.rounding(self._eps(golden)) * size
+        allowed = limits.rounding_error_limit(self._eps(golden)) * size
         if self._is_sharded and key.role == "gradient":
             allowed = _OWN_REPLICA_ROUNDINGS * allowed + self._gradient_noise(key.step, golden)
         elif self._is_sharded and key.role == "parameter":
@@ -235,14 +239,14 @@ class WholeTensorJudge:
         reason = "the most that rounding scales a gradient"
         return _Failure(Ruling(passed=False, error=abs(factor - 1), limit=_MOST_SCALING, rule=reason), detail)
 
-    def _blame(self, finding: Finding, rank: int | None = None) -> Status:
+    def _blame_unless_downstream(self, finding: Finding, rank: int | None = None) -> Status:
         """Record a fault if it is of the first one's kind and step. Otherwise it is downstream."""
         if not self._findings.faults:
             self.rank = rank
         return self._findings.blame_if_like_first(finding, lambda f: (f.op.kind, f.op.scope.step))
 
 
-def _explain(role: Role, golden: Value, copy: ShardSummary, known_detail: str) -> tuple[Cause, str]:
+def _cause_and_detail(role: Role, golden: Value, copy: ShardSummary, known_detail: str) -> tuple[Cause, str]:
     """Return the cause and the detail of a finding."""
     if copy.shape != golden.shape:
         return "structure", "only a DTensor says where its piece lies in the whole"
@@ -253,7 +257,7 @@ def _explain(role: Role, golden: Value, copy: ShardSummary, known_detail: str) -
     return "parallelism", known_detail or "the ranks agree with each other, but not with the single process"
 
 
-def _measure(copy: ShardSummary, golden: Value, scale: float) -> Difference:
+def _estimate_difference(copy: ShardSummary, golden: Value, scale: float) -> Difference:
     """Estimate how far one whole copy is from the golden's tensor."""
     if copy.shape != golden.shape:
         return Difference(math.inf, math.inf, scale, mismatch="shape")

@@ -21,10 +21,10 @@ from pytest_msprobe.trace.step_counting import DualStepCount
 
 def _training_states(model: object, optimizer: object) -> list[TrainingState]:
     """Return an adapter to the model and its optimizers for each framework that the block may use."""
-    framework = frameworks.require(optimizer, model)
+    framework = frameworks.require_framework_for(optimizer, model)
     if not isinstance(framework, BothFrameworks):
         return [framework.training_state(model, optimizer)]
-    torch, mindspore = frameworks.installed()
+    torch, mindspore = frameworks.installed_frameworks()
     return [
         torch.training_state(None if callable(model) else model, optimizer),
         mindspore.training_state(model, optimizer),
@@ -186,7 +186,7 @@ def training_check(model: object, setup: Setup, make_receiver: Callable[[ExitSta
         named_training_states = _training_states(
             model, setup.optimizer
         )  # A wrong optimizer= raises here, at the call.
-        framework = frameworks.require(setup.optimizer, model)
+        framework = frameworks.require_framework_for(setup.optimizer, model)
 
     def make_steps(builder: Builder, recorder: Recorder) -> Steps:
         return _TrainingSteps(

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from pytest_msprobe.tools.monitor.log import SampleLog
-from pytest_msprobe.tools.monitor.samples import Place, TensorSample, measure
+from pytest_msprobe.tools.monitor.samples import Place, TensorSample, compute_tensor_stats
 
 
 @dataclass
@@ -63,7 +63,7 @@ class ActivationWatcher:
         for slot, tensor in self._observed_training.floats(result, "output").items():
             own = _part_of(place, slot)
             if (array := self._observed_training.read(tensor)) is not None:
-                stats = measure(array, masks=True)
+                stats = compute_tensor_stats(array, masks=True)
                 source = own if stats.finite else self._find_nonfinite_source(inputs, own)
                 self._forward_samples.append(
                     log.add(log.make_sample("activation", own.name, source, array, stats))
@@ -90,7 +90,7 @@ class ActivationWatcher:
 
     def _is_finite(self, nest: object) -> bool:
         arrays = map(self._observed_training.read, self._observed_training.floats(nest, "").values())
-        return all(array is None or measure(array, masks=True).finite for array in arrays)
+        return all(array is None or compute_tensor_stats(array, masks=True).finite for array in arrays)
 
     def _hook_gradient(self, tensor: Any, name: str, last_user: Place) -> None:
         """Hook the tensor's gradient, or only update its last user if it is hooked already."""
@@ -110,5 +110,5 @@ class ActivationWatcher:
     def sample_gradient(self, boundary: BoundaryTensor, gradient: Any) -> None:
         if (array := self._observed_training.read(gradient)) is not None:
             log = self._log
-            stats = measure(array, scale=self._observed_training.scale)
+            stats = compute_tensor_stats(array, scale=self._observed_training.scale)
             log.add(log.make_sample("activation_gradient", boundary.name, boundary.last_user, array, stats))

@@ -84,7 +84,7 @@ class Alarms:
         finding.micro_batch = sample.micro_batch
         return finding
 
-    def _add(self, finding: Finding) -> None:
+    def _keep_earliest_finding(self, finding: Finding) -> None:
         """Keep the earliest blow-up of each cause, and the earliest other fault of each parameter."""
         tensor = "" if finding.cause in _BLOW_UP_CAUSES else finding.op.name
         self._findings.blame_earliest(finding, key=(finding.cause, tensor))
@@ -114,7 +114,7 @@ class Alarms:
         same_step = [earlier for (step, _), earlier in self._overflows.items() if step == sample.step]
         if not skippable or sample.kind not in _BACKWARD_KINDS:
             # If an optimizer takes this gradient, the step's earlier overflow was not skipped after all.
-            self._add(same_step[0] if same_step and sample.kind == "gradient" else finding)
+            self._keep_earliest_finding(same_step[0] if same_step and sample.kind == "gradient" else finding)
         elif not same_step or sample.kind.endswith("_gradient"):
             self._overflows.setdefault((sample.step, sample.micro_batch), finding)
 
@@ -138,7 +138,7 @@ class Alarms:
             detail += "; 1 later tensor follows"
         elif jump.followers > 1:
             detail += f"; {jump.followers} later tensors follow"
-        self._add(
+        self._keep_earliest_finding(
             self._make_finding(
                 sample, "jump", f"{_describe_tensor(sample)} jumps {size / jump.usual:,.0f}-fold", detail
             )
@@ -166,7 +166,7 @@ class Alarms:
             first = next(iter(self._overflows.values()))
             if count > 1:
                 first.detail += f"; {count} backward passes in a row led to no update"
-            self._add(first)
+            self._keep_earliest_finding(first)
 
     def blame_parameter(
         self, gradient: TensorSample, cause: Cause, headline: str, detail: str, location: str = ""
@@ -178,7 +178,7 @@ class Alarms:
         if not self.ignores(gradient, place):
             finding = self._make_finding(gradient, cause, f"{gradient.name} {headline}", detail, place)
             finding.micro_batch = None
-            self._add(finding)
+            self._keep_earliest_finding(finding)
 
     def blame_stall(self, stall: Stall, location: str) -> None:
         verb = "stops moving" if stall.moved_before else "never moves"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_msprobe import frameworks
 from pytest_msprobe.check.lifecycle import Check, Session
 from pytest_msprobe.check.setup import Setup
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.frameworks.both import owner_of
 from pytest_msprobe.frameworks.protocol import RecorderContext
 from pytest_msprobe.report.model import Report
@@ -105,14 +105,14 @@ class Monitor(Check):
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the history as a CSV file."""
         __tracebackhide__ = True
-        self._write("to_csv", history.write_csv, path)
+        self._export_history("to_csv", history.write_csv, path)
 
     def to_tensorboard(self, folder: str | os.PathLike[str]) -> None:
         """Write the history as TensorBoard events into a folder."""
         __tracebackhide__ = True
-        self._write("to_tensorboard", history.write_events, folder)
+        self._export_history("to_tensorboard", history.write_events, folder)
 
-    def _write(
+    def _export_history(
         self, method: str, write: Callable[[Sequence[TensorSample], Path], None], path: object
     ) -> None:
         """Write the history with ``write``, and word any failure as one of the public ``method``."""
@@ -134,7 +134,7 @@ def _parse_watch(given: object) -> frozenset[str]:
         raise MsprobeError(f"watch= takes one or several of {', '.join(map(repr, TARGETS))}, not {given!r}.")
     for item in items:
         if not isinstance(item, str) or item not in TARGETS:
-            raise MsprobeError(f"watch= does not know {item!r}. {suggest(item, TARGETS)}")
+            raise MsprobeError(f"watch= does not know {item!r}. {suggest_choice(item, TARGETS)}")
     return frozenset(items)
 
 
@@ -153,7 +153,7 @@ def monitor(model: object, optimizer: object, setup: Setup, options: Mapping[str
     if unknown := options.keys() - {"watch", *_LIMITS}:
         key = min(unknown)
         raise MsprobeError(
-            f"Unknown option {key!r}. {suggest(key, ['watch', *_LIMITS, 'name', 'tolerance'])}"
+            f"Unknown option {key!r}. {suggest_choice(key, ['watch', *_LIMITS, 'name', 'tolerance'])}"
         )
     for rule in setup.rules.passed_to_check:
         if rule.limits.keys() - {"ignore"}:
@@ -170,5 +170,7 @@ def monitor(model: object, optimizer: object, setup: Setup, options: Mapping[str
     recorder_context = RecorderContext(
         (), context.root, context.dumps, setup.team.network if setup.team else None
     )
-    observed_training = frameworks.require(model).observed_training(model, optimizer, recorder_context)
+    observed_training = frameworks.require_framework_for(model).observed_training(
+        model, optimizer, recorder_context
+    )
     return Monitor(setup, MonitoredRun(observed_training, alarms, watch), watch)

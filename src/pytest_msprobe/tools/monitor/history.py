@@ -24,7 +24,7 @@ _UPDATE_COLUMNS = ("update_ratio", "sign_agreement")
 COLUMNS = ("step", "micro_batch", "kind", "name", "dtype", "shape", *_STATS_COLUMNS, *_UPDATE_COLUMNS)
 
 
-def _cells(sample: TensorSample) -> dict[str, Any]:
+def _cells_by_column(sample: TensorSample) -> dict[str, Any]:
     """Return a sample's row of the table, by column."""
     return {key: getattr(sample.stats if key in _STATS_COLUMNS else sample, key) for key in COLUMNS}
 
@@ -32,7 +32,7 @@ def _cells(sample: TensorSample) -> dict[str, Any]:
 def to_dataframe(samples: Sequence[TensorSample]) -> pd.DataFrame:
     import pandas as pd
 
-    frame = pd.DataFrame(map(_cells, samples), columns=list(COLUMNS))
+    frame = pd.DataFrame(map(_cells_by_column, samples), columns=list(COLUMNS))
     return frame.astype({"micro_batch": "Int64", **dict.fromkeys(_UPDATE_COLUMNS, "float64")})
 
 
@@ -44,7 +44,7 @@ def write_csv(samples: Sequence[TensorSample], path: Path) -> None:
         writer.writeheader()
         for sample in samples:
             name = f"'{sample.name}" if is_formula(sample.name) else sample.name
-            writer.writerow(_cells(sample) | {"name": name, "shape": list(sample.shape)})
+            writer.writerow(_cells_by_column(sample) | {"name": name, "shape": list(sample.shape)})
 
 
 def write_events(samples: Sequence[TensorSample], folder: Path) -> None:
@@ -68,7 +68,7 @@ def write_events(samples: Sequence[TensorSample], folder: Path) -> None:
         key = (sample.step, sample.kind, sample.name)
         name = f"{sample.name}#{seen[key]}" if seen[key] else sample.name
         seen[key] += 1
-        cells = _cells(sample)
+        cells = _cells_by_column(sample)
         for column in (*_STATS_COLUMNS, *_UPDATE_COLUMNS):
             if cells[column] is not None:
                 steps[sample.step].value.add(tag=f"{sample.kind}.{column}/{name}", simple_value=cells[column])
@@ -81,11 +81,11 @@ def write_events(samples: Sequence[TensorSample], folder: Path) -> None:
         writer.close()
 
 
-def curves(samples: Sequence[TensorSample], culprit: TensorSample | None) -> list[Curve]:
+def build_report_curves(samples: Sequence[TensorSample], culprit: TensorSample | None) -> list[Curve]:
     """Return the report's plots: the culprit's norm, the loss, the gradient norm and the update ratio."""
     steps = sorted({sample.step for sample in samples})
 
-    def line(
+    def points_per_step(
         chosen: Iterable[TensorSample],
         value_of: Callable[[TensorSample], float | None],
         join: Callable[[list[float]], float],
@@ -104,16 +104,28 @@ def curves(samples: Sequence[TensorSample], culprit: TensorSample | None) -> lis
     def norm(sample: TensorSample) -> float:
         return sample.stats.norm
 
-    def select(kind: str, name: str | None = None) -> Iterable[TensorSample]:
+    def samples_of_kind(kind: str, name: str | None = None) -> Iterable[TensorSample]:
         return (sample for sample in samples if sample.kind == kind and name in (None, sample.name))
 
     plots = {
-        "Loss": {"loss": line(select("saved", "loss"), lambda sample: sample.stats.mean, max)},
-        "Gradient norm": {"all parameters": line(select("gradient"), norm, lambda norms: math.hypot(*norms))},
-        "Update ratio": {"largest": line(select("weight"), lambda sample: sample.update_ratio, max)},
+        "Loss": {
+            "loss": points_per_step(samples_of_kind("saved", "loss"), lambda sample: sample.stats.mean, max)
+        },
+        "Gradient norm": {
+            "all parameters": points_per_step(
+                samples_of_kind("gradient"), norm, lambda norms: math.hypot(*norms)
+            )
+        },
+        "Update ratio": {
+            "largest": points_per_step(samples_of_kind("weight"), lambda sample: sample.update_ratio, max)
+        },
     }
     if culprit is not None:
-        own = {culprit.kind.replace("_", " "): line(select(culprit.kind, culprit.name), norm, max)}
+        own = {
+            culprit.kind.replace("_", " "): points_per_step(
+                samples_of_kind(culprit.kind, culprit.name), norm, max
+            )
+        }
         plots = {f"Norm at {culprit.name}": own} | plots
     return [
         Curve(title, steps, lines)

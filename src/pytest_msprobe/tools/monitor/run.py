@@ -13,14 +13,14 @@ import numpy as np
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.protocol import ObservedTraining
-from pytest_msprobe.judge.rules import quote
+from pytest_msprobe.judge.rules import to_string_literal
 from pytest_msprobe.judge.verdict import Finding
 from pytest_msprobe.report.model import Report
 from pytest_msprobe.tools.monitor import history
 from pytest_msprobe.tools.monitor.activations import ActivationWatcher, BoundaryTensor
 from pytest_msprobe.tools.monitor.alarms import Alarms
 from pytest_msprobe.tools.monitor.log import SampleLog
-from pytest_msprobe.tools.monitor.samples import Place, measure
+from pytest_msprobe.tools.monitor.samples import Place, compute_tensor_stats
 from pytest_msprobe.tools.monitor.updates import UpdateWatcher
 
 P = ParamSpec("P")
@@ -33,7 +33,7 @@ _ADVICE = {
 }
 
 
-def _guarded(
+def _defer_handler_errors(
     method: Callable[Concatenate[MonitoredRun, P], None],
 ) -> Callable[Concatenate[MonitoredRun, P], None]:
     """Wrap an event handler so that its errors are kept for the end, and never reach the model.
@@ -73,7 +73,7 @@ class MonitoredRun:
         self.open = True  # events are ignored once this is cleared
         self.failure: Exception | None = None  # the first error of our own
 
-    @_guarded
+    @_defer_handler_errors
     def begin(self) -> None:
         """Note the optimizers, and measure the weights before any update."""
         self._optimizers = set(self.observed_training.settings())
@@ -92,7 +92,7 @@ class MonitoredRun:
             self.log.next_step()
             self._optimizers_done.clear()
 
-    @_guarded
+    @_defer_handler_errors
     def entered(self, path: str, kind: str, inputs: object, learning: bool) -> None:
         if not self._activations.call_stack:
             self.log.end_backward_pass()
@@ -100,36 +100,36 @@ class MonitoredRun:
                 self._start_step_if_due()
         self._activations.enter_module(path, kind, inputs, learning)
 
-    @_guarded
+    @_defer_handler_errors
     def left(self, result: object) -> None:
         self._activations.leave_module(result)
 
-    @_guarded
+    @_defer_handler_errors
     def _on_activation_gradient(self, boundary: BoundaryTensor, gradient: Any) -> None:
         self._activations.sample_gradient(boundary, gradient)
 
-    @_guarded
+    @_defer_handler_errors
     def arrived(self, name: str, gradient: Any) -> None:
         self._start_step_if_due()
         if (array := self.observed_training.read(gradient)) is not None:
             log = self.log
-            stats = measure(array, scale=self.observed_training.scale)
+            stats = compute_tensor_stats(array, scale=self.observed_training.scale)
             log.note_gradient(name)
             sample = log.make_sample("micro_gradient", name, log.gradient_place(name), array, stats)
             self._updates.note_micro_gradient(log.add(sample))
 
-    @_guarded
+    @_defer_handler_errors
     def accumulated(self, name: str, onto_earlier: bool) -> None:
         self._updates.note_accumulation(name, onto_earlier)
 
-    @_guarded
+    @_defer_handler_errors
     def updating(self, gradients: dict[str, Any]) -> None:
         self._start_step_if_due(force=self._updates.was_updated_in_this_step(gradients))
         self.log.end_backward_pass()
         if self.observed_training.unscaled_by:
             self._updates.before_update(gradients)
 
-    @_guarded
+    @_defer_handler_errors
     def updated(self, optimizer: str, skipped: bool) -> None:
         if skipped:
             self._start_step_if_due(force=optimizer in self._optimizers_done)
@@ -138,16 +138,20 @@ class MonitoredRun:
             self._updates.after_update()
         self._optimizers_done.add(optimizer)
 
-    @_guarded
+    @_defer_handler_errors
     def communicated(self, name: str, tensor: Any) -> None:
         if (
             self.observed_training.floats(tensor, "")
             and (array := self.observed_training.read(tensor)) is not None
         ):
             place = Place(name, name.partition(".")[0], "", "forward", self.observed_training.location())
-            self.log.add(self.log.make_sample("collective", name, place, array, measure(array, masks=True)))
+            self.log.add(
+                self.log.make_sample(
+                    "collective", name, place, array, compute_tensor_stats(array, masks=True)
+                )
+            )
 
-    @_guarded
+    @_defer_handler_errors
     def end_step(self) -> None:
         """End a step because the user says so. From now on, updates no longer end steps."""
         self.log.end_backward_pass()
@@ -170,7 +174,7 @@ class MonitoredRun:
                 raise MsprobeError(f"{name!r} must be a tensor, array or number, not {type(value).__name__}.")
             for slot, array in arrays.items():
                 place = Place(slot, name, "", "forward", self.observed_training.location())
-                stats = measure(array, masks=array.size > 1)
+                stats = compute_tensor_stats(array, masks=array.size > 1)
                 self.log.add(self.log.make_sample("saved", slot, place, array, stats))
 
     def conclude(self, facts: dict[str, str]) -> Report:
@@ -202,7 +206,7 @@ class MonitoredRun:
             verdict,
             modules=self.observed_training.modules(),
             facts=facts,
-            curves=history.curves(samples, culprit),
+            curves=history.build_report_curves(samples, culprit),
             advice=_advice(first) if first else "",
         )
 
@@ -221,7 +225,9 @@ def _advice(finding: Finding) -> str:
     """Say what to do about a finding, and give the rule that would accept it."""
     op = finding.op
     selectors = {"module": op.scope.module, "op": op.op}
-    rule = ", ".join(f'"{key}": {quote(glob.escape(text))}' for key, text in selectors.items() if text)
+    rule = ", ".join(
+        f'"{key}": {to_string_literal(glob.escape(text))}' for key, text in selectors.items() if text
+    )
     return (
         f'{_ADVICE.get(finding.cause, "")}\nTo accept it, pass tolerance={{{rule}, "ignore": True}}.'.lstrip()
     )

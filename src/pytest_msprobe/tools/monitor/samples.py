@@ -101,7 +101,7 @@ def row_blocks(array: Array) -> Iterator[slice]:
     return (slice(start, start + count) for start in range(0, rows if array.size else 0, count))
 
 
-def measure(array: Array, *, masks: bool = False, scale: float = 1.0) -> TensorStats:
+def compute_tensor_stats(array: Array, *, masks: bool = False, scale: float = 1.0) -> TensorStats:
     """Compute a tensor's statistics, divided by the loss scale ``scale``.
 
     With ``masks``, minus infinity and very negative values are taken for masks, and left out.

@@ -14,7 +14,7 @@ from pytest_msprobe.frameworks.optimizers import UpdateSettings
 from pytest_msprobe.tools.monitor import samples
 from pytest_msprobe.tools.monitor.alarms import SUSPECT_OPTIMIZER
 from pytest_msprobe.tools.monitor.log import SampleLog
-from pytest_msprobe.tools.monitor.samples import Place, TensorSample, TensorStats, measure
+from pytest_msprobe.tools.monitor.samples import Place, TensorSample, TensorStats, compute_tensor_stats
 from pytest_msprobe.tools.monitor.stalls import FIRST_MOMENTS, StallDetector, find_empty_moment
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Array
@@ -38,7 +38,7 @@ class _WatchedRows:
     settings: UpdateSettings
 
 
-def _digest(array: Array) -> int:
+def _hash_elements(array: Array) -> int:
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
@@ -84,7 +84,7 @@ class UpdateWatcher:
     def begin(self) -> None:
         """Measure and check the weights as they are before the first update."""
         weights = self._read_weights()
-        self._initial_digests = {name: _digest(array) for name, array in weights.items()}
+        self._initial_digests = {name: _hash_elements(array) for name, array in weights.items()}
         # A single number, such as a temperature, may be clamped back to where it began on purpose.
         self._undone = {name: [] for name, array in weights.items() if array.size > 1}
         first = self._measure_weights(weights, self._observed_training.location())
@@ -179,7 +179,10 @@ class UpdateWatcher:
         """
         if (seen := self._undone.get(gradient.name)) is None:
             return
-        if self._stalls.has_moved(gradient.name) and _digest(weight) != self._initial_digests[gradient.name]:
+        if (
+            self._stalls.has_moved(gradient.name)
+            and _hash_elements(weight) != self._initial_digests[gradient.name]
+        ):
             del self._undone[gradient.name]
         elif not seen or self._stalls.has_moved(gradient.name):
             seen.append(gradient)
@@ -195,7 +198,7 @@ class UpdateWatcher:
             and samples.matches_stats(gradient, known)
         ):
             return known
-        return measure(gradient, scale=self._observed_training.unscaled_by)
+        return compute_tensor_stats(gradient, scale=self._observed_training.unscaled_by)
 
     def after_skipped_update(self) -> None:
         """Note the first gradient that has overflowed, since a loss scaler has skipped the update.
@@ -207,7 +210,7 @@ class UpdateWatcher:
             array = self._observed_training.read(gradient)
             if array is None:
                 continue
-            stats = measure(array)
+            stats = compute_tensor_stats(array)
             if not stats.finite:
                 sample = log.make_sample("gradient", name, log.gradient_place(name), array, stats)
                 self._alarms.check_values(sample, skippable=True)
@@ -254,7 +257,9 @@ class UpdateWatcher:
         for name, by_key in moments.items():
             for key, array in by_key.items():
                 place = Place(f"{name}.{key}", "state", name.rpartition(".")[0], "backward", self._location)
-                sample = log.add(log.make_sample("moment", place.name, place, array, measure(array)))
+                sample = log.add(
+                    log.make_sample("moment", place.name, place, array, compute_tensor_stats(array))
+                )
                 if key in FIRST_MOMENTS and name in self._gradient_signs:
                     signs = samples.signs(array)
                     sample.sign_agreement = samples.sign_agreement(signs, self._gradient_signs[name])
@@ -273,7 +278,7 @@ class UpdateWatcher:
         found = []
         for name, array in weights.items():
             place = Place(name, "state", name.rpartition(".")[0], "backward", location)
-            sample = self._log.make_sample("weight", name, place, array, measure(array))
+            sample = self._log.make_sample("weight", name, place, array, compute_tensor_stats(array))
             found.append(sample)
             if name in self._weights_before:
                 sample.update_ratio = samples.update_ratio(self._weights_before[name], array)
@@ -295,7 +300,7 @@ class UpdateWatcher:
         untouched = {
             name
             for name, array in weights.items()
-            if name not in self._had_real_update and self._initial_digests.get(name) == _digest(array)
+            if name not in self._had_real_update and self._initial_digests.get(name) == _hash_elements(array)
         }
         moved = len(untouched) < len(weights)
         self._blame_undone(weights)

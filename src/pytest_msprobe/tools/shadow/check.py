@@ -134,7 +134,7 @@ class ShadowReceiver(OpReceiver):
     def conclude(self) -> Report:
         """Return the report. Raises MsprobeError if a filter or a reference has turned out to be useless."""
         self.builder.selection.require_all_used()
-        verdict = self._tally.verdict(skip_reasons.sentence)
+        verdict = self._tally.verdict(skip_reasons.sentence_for)
         if self.hidden:  # It is set whenever the check verifies ops.
             self.hidden.amend(verdict)
             verdict.unverified = self.inspection.unverified.found()
@@ -159,7 +159,8 @@ class ShadowReceiver(OpReceiver):
             exception_class = reason.data
             if "NotImplemented" not in exception_class:
                 raise MsprobeError(
-                    f"No call of {name} was compared: {skip_reasons.sentence(reason)}. A reference must take "
+                    f"No call of {name} was compared: {skip_reasons.sentence_for(reason)}. "
+                    "A reference must take "
                     "the op's own arguments, keywords too, with its tensors in float64 on the baseline."
                 )
 

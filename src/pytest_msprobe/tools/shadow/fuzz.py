@@ -55,13 +55,13 @@ class _FuzzReceiver(ShadowReceiver):
         try:
             sample = trial.call.sample()
         except CannotReplay as refusal:
-            why = skip_reasons.sentence(refusal.reason)
+            why = skip_reasons.sentence_for(refusal.reason)
             self.builder.note(f"{trial.op.op} was tried on the example alone: {why}")
             return
         seconds = max(HANG_SECONDS, _HANG_FACTOR * (time.monotonic() - self._began))
         with closing(IsolatedTrial(trial, self._setup.context.root, seconds)) as isolated:
             if isolated.start():
-                self._explore(index, trial, sample, isolated)
+                self._try_nearby_samples(index, trial, sample, isolated)
             elif isolated.crash and not isolated.crash.hung:
                 self._blame_crash(index, trial, sample, isolated.crash)
             else:
@@ -69,10 +69,12 @@ class _FuzzReceiver(ShadowReceiver):
                     f"{trial.op.op} ({trial.op.phase}) cannot run in another process, so it was fuzzed in "
                     "this one, with no guard against a crash or a hang"
                 )
-                self._explore(index, trial, sample, None)
+                self._try_nearby_samples(index, trial, sample, None)
         self._began = time.monotonic()
 
-    def _explore(self, index: int, trial: Trial, sample: Sample, isolated: IsolatedTrial | None) -> None:
+    def _try_nearby_samples(
+        self, index: int, trial: Trial, sample: Sample, isolated: IsolatedTrial | None
+    ) -> None:
         """Try the op on samples near the example, in the ``isolated`` process if there is one."""
         tried = 0
         refusals = Counter[SkipReason]()
@@ -81,7 +83,7 @@ class _FuzzReceiver(ShadowReceiver):
             """Judge and count one sample. One that cannot be rerun does not fail."""
             nonlocal tried
             try:
-                attempt = _attempt(trial, isolated, candidate)
+                attempt = _judge_sample(trial, isolated, candidate)
             except CannotReplay as refusal:
                 refusals[refusal.reason] += 1
                 return False
@@ -95,13 +97,13 @@ class _FuzzReceiver(ShadowReceiver):
         examples = self._examples
         if sample.freedom == "values":  # With its shapes fixed, a call has far fewer cases to try.
             examples = math.ceil(examples / 10)
-        search.explore(sample, fails, examples, self._setup.context.seed)
+        search.try_nearby_samples(sample, fails, examples, self._setup.context.seed)
         proves_little = tried < examples / 10 and not self._tally.findings
         for reason, times in refusals.items():
             if proves_little or reason.code in _ALWAYS_NOTED:
                 self.builder.note(
                     f"{times} examples of {trial.op.op} ({trial.op.phase}) were passed over: "
-                    f"{skip_reasons.sentence(reason)}"
+                    f"{skip_reasons.sentence_for(reason)}"
                 )
 
     def _blame_crash(self, index: int, trial: Trial, sample: Sample, crash: Crashed) -> None:
@@ -112,12 +114,12 @@ class _FuzzReceiver(ShadowReceiver):
         detail = f"it was given {sample.describe_layouts()}"
         self._tally.findings.append(Finding(op, "kernel", detail, index, headline=headline))
 
-        def write() -> bool:
+        def write_crash_repro() -> bool:
             case = trial.call.case(next(iter(op.outputs)), context.root, self._baseline)
             write_crash_search(context.repro, op, case, self._examples)
             return True
 
-        self._crash_repro = attempt_repro(context.repro, write) or describe_repro(context)
+        self._crash_repro = attempt_repro(context.repro, write_crash_repro) or describe_repro(context)
 
     def conclude(self) -> Report:
         report = super().conclude()
@@ -126,7 +128,7 @@ class _FuzzReceiver(ShadowReceiver):
         return dataclasses.replace(report, repro_or_reason=self._crash_repro)
 
 
-def _attempt(trial: Trial, isolated: IsolatedTrial | None, sample: Sample) -> TrialResult:
+def _judge_sample(trial: Trial, isolated: IsolatedTrial | None, sample: Sample) -> TrialResult:
     """Judge one sample. Raises CannotReplay, and Crashed if the op does not survive it."""
     if isolated is None:
         return trial.with_sample(sample)
@@ -150,7 +152,7 @@ def fuzz(
 ) -> Report:
     """Call the op once under a fuzzing check, and return the report. This is ``msprobe.fuzz``."""
     __tracebackhide__ = True
-    framework = frameworks.require(args, kwargs, op)
+    framework = frameworks.require_framework_for(args, kwargs, op)
     with OpCheck(None, setup, lambda _: _FuzzReceiver(setup, baseline, examples), framework) as check:
         check.recorder("fuzz").call(op, args, kwargs, Cotangents())
     return check.report

@@ -26,9 +26,9 @@ from pytest_msprobe.tools.stable.disturb import half_the_digits, is_real_float, 
 from pytest_msprobe.tools.stable.lineage import (
     CallNode,
     TensorNode,
-    ancestry,
     producers_in_order,
     replay_in_float64,
+    tensor_and_ancestors,
 )
 from pytest_msprobe.trace.dtypes import EPS64, eps_of
 from pytest_msprobe.trace.fingerprint import norm
@@ -110,8 +110,11 @@ def _follow_lost_digits(call: CallNode) -> None:
     for position, (slot, node) in enumerate(call.reads.items()):
         if (blame := node.blame) is None:
             continue
-        size = _peak(call.replayable.arguments()[slot])
-        result = max((_peak(x) for x in call.replayable.answers().values() if is_real_float(x)), default=0.0)
+        size = _largest_magnitude(call.replayable.arguments()[slot])
+        result = max(
+            (_largest_magnitude(x) for x in call.replayable.answers().values() if is_real_float(x)),
+            default=0.0,
+        )
         divides = Trait.PLAIN_DIVISION in traits_of(call.op.op) and (
             position > 0 or result > _MIN_CANCELLATION * size
         )
@@ -124,13 +127,13 @@ def _follow_lost_digits(call: CallNode) -> None:
                     made.blame = blame
 
 
-def _peak(array: Array) -> float:
+def _largest_magnitude(array: Array) -> float:
     return float(abs_diff(flat_float64(array), 0.0).max())
 
 
 def _shared_ancestors(terms: set[TensorNode]) -> set[TensorNode]:
     """Return the tensors from which more than one of the terms was computed."""
-    counts = Counter(node for term in terms for node in ancestry(term))
+    counts = Counter(node for term in terms for node in tensor_and_ancestors(term))
     return {node for node, count in counts.items() if count > 1}
 
 
@@ -193,7 +196,7 @@ class _Formula:
         self._slot = slot
         self._random = np.random.default_rng(0)
         terms = {node for node in call.reads.values() if node.producer or node.value.size > 1}
-        past = {node for term in terms for node in ancestry(term)}
+        past = {node for term in terms for node in tensor_and_ancestors(term)}
         self._data = _shared_data(terms, past)
         self.has_one_term = len(terms) == 1  # as in exp(x) - 1
         # The tensors between the shared data and the sum, whose rounding the formula could have avoided.
@@ -229,7 +232,7 @@ class _Formula:
         if self._eps <= EPS64 or (rule and rule.ignores):
             return None
         got = flat_float64(ours)
-        exact = self._rerun(lambda _, array: array.astype(np.float64))
+        exact = self._rerun_in_float64(lambda _, array: array.astype(np.float64))
         arguments = self._call.replayable.arguments()
         noise = _FLOAT64_NOISE * max(
             norm(abs_diff(flat_float64(arguments[slot]), 0.0)) for slot in self._call.reads
@@ -275,25 +278,29 @@ class _Formula:
 
     def _is_avoidable(self, exact: Array, lost: Array) -> bool:
         """Whether rounding the terms harms the ``lost`` elements far more than rounding the data does."""
-        of_terms = self._harm(self._error_from_rounding_terms, lost)
-        of_data = self._harm(lambda: abs_diff(self._rerun(self._with_rounded_data), exact), lost)
+        of_terms = self._worst_error_norm(self._error_from_rounding_terms, lost)
+        of_data = self._worst_error_norm(
+            lambda: abs_diff(self._rerun_in_float64(self._with_rounded_data), exact), lost
+        )
         return not of_terms <= _AVOIDABLE_HARM * of_data
 
-    def _rerun(self, source: Source, inner: set[TensorNode] | None = None) -> Array:
+    def _rerun_in_float64(self, source: Source, inner: set[TensorNode] | None = None) -> Array:
         """Rerun the formula in float64, or with ``inner`` empty only the sum, on what ``source`` gives."""
         results = replay_in_float64(self._inner if inner is None else inner, self._call, source)
         if self._slot not in results:
             raise CannotReplay(Skip.UNSPECIFIED)
         return flat_float64(results[self._slot])
 
-    def _harm(self, draw_errors: Callable[[], Array], lost: Array) -> float:
+    def _worst_error_norm(self, draw_errors: Callable[[], Array], lost: Array) -> float:
         """Return the largest norm that the errors have in the ``lost`` elements, over a few draws."""
         return max(norm(draw_errors()[lost]) for _ in range(_DRAWS))
 
     def _error_from_rounding_terms(self) -> Array:
         """Return how far the sum moves if its terms get the noise of rounding."""
-        rounded = self._rerun(lambda _, array: with_rounding_noise(array, self._eps, self._random), set())
-        return abs_diff(rounded, self._rerun(lambda _, array: array.astype(np.float64), set()))
+        rounded = self._rerun_in_float64(
+            lambda _, array: with_rounding_noise(array, self._eps, self._random), set()
+        )
+        return abs_diff(rounded, self._rerun_in_float64(lambda _, array: array.astype(np.float64), set()))
 
     def _with_rounded_data(self, node: TensorNode, array: Array) -> Array:
         """Give an input the noise of rounding. Counts, masks and a common factor are exact, and get none."""

@@ -65,7 +65,7 @@ class StabilityReceiver(ShadowReceiver):
         attempts = []
         refusals = []
         with np.errstate(all="ignore"), _forbid_foreign_random():
-            for experiment in list(self._experiments(index, trial)):
+            for experiment in list(self._stability_experiments(index, trial)):
                 try:
                     attempts.append(experiment())
                 except CannotReplay as refusal:
@@ -76,11 +76,11 @@ class StabilityReceiver(ShadowReceiver):
             raise refusals[0]
         if refusals:
             self.builder.note(
-                f"{trial.op.op} was not redone in every way: {skip_reasons.sentence(refusals[0].reason)}"
+                f"{trial.op.op} was not redone in every way: {skip_reasons.sentence_for(refusals[0].reason)}"
             )
-        self._record(index, trial.op, dataclasses.replace(max(attempts, key=_severity), weak=False))
+        self._record(index, trial.op, dataclasses.replace(max(attempts, key=_severity_key), weak=False))
 
-    def _experiments(self, index: int, trial: Trial) -> Iterator[Callable[[], TrialResult]]:
+    def _stability_experiments(self, index: int, trial: Trial) -> Iterator[Callable[[], TrialResult]]:
         """Yield a function for each perturbation, and then one that looks for cancellation."""
         op = trial.op
         call = trial.call
@@ -93,14 +93,14 @@ class StabilityReceiver(ShadowReceiver):
         if op.phase == "forward" and _ROUNDING_PERTURBATIONS.intersection(self._perturbations):
             with suppress(CannotReplay):
                 node = self._lineage.add(op, call.against(self._baseline))
-                attempt = partial(TrialResult, call, self._outputs(op), weak=False)
+                attempt = partial(TrialResult, call, self._output_values(op), weak=False)
 
                 def blame_later(outcomes: dict[str, Outcome]) -> None:
                     self._record(index, op, attempt(outcomes))
 
                 yield lambda: attempt(judge_cancellation(node, rules, blame_later))
 
-    def _outputs(self, op: Op) -> dict[str, Value]:
+    def _output_values(self, op: Op) -> dict[str, Value]:
         return {slot: self.builder.trace.values[index] for slot, index in op.outputs.items()}
 
     def _try_repeat(self, op: Op, call: CapturedCall) -> TrialResult:
@@ -109,7 +109,7 @@ class StabilityReceiver(ShadowReceiver):
         return TrialResult(
             call,
             values,
-            judge_repeatability(op, replayable, self._setup.rules, self._outputs(op)),
+            judge_repeatability(op, replayable, self._setup.rules, self._output_values(op)),
             weak=False,
         )
 
@@ -152,7 +152,7 @@ def _forbid_foreign_random() -> Iterator[None]:
         raise CannotReplay(Skip.OTHER, "it draws random numbers from Python's or NumPy's generator")
 
 
-def _severity(attempt: TrialResult) -> tuple[bool, int, float]:
+def _severity_key(attempt: TrialResult) -> tuple[bool, int, float]:
     """Return a sort key by which the worst attempt is the greatest."""
     judged = [outcome for outcome in attempt.outcomes.values() if outcome.ruling]
     return attempt.failed, len(judged), max((outcome.error for outcome in judged), default=0.0)

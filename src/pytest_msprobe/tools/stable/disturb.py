@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.judge.call.replay import Arrays
 from pytest_msprobe.trace.dtypes import FLOATS, eps_of
 from pytest_msprobe.trace.fingerprint import is_mask
@@ -45,7 +45,7 @@ def parse_perturbations(perturb: object) -> tuple[str, ...]:
     known = [*PERTURBATIONS, *PERTURBATIONS.values()]
     for name in names:
         if not isinstance(name, str) or name not in known:
-            raise MsprobeError(f"perturb: unknown name {name!r}. {suggest(name, known)}")
+            raise MsprobeError(f"perturb: unknown name {name!r}. {suggest_choice(name, known)}")
     return tuple(ours for ours, theirs in PERTURBATIONS.items() if ours in names or theirs in names)
 
 
@@ -75,12 +75,12 @@ def perturb_inputs(arrays: Arrays, perturbation: str) -> dict[str, Array]:
     Only real floats change, since an index or a flag would mean something else.
     """
     return {
-        slot: _perturb(array, perturbation) if is_real_float(array) else array
+        slot: _make_perturbed_copy(array, perturbation) if is_real_float(array) else array
         for slot, array in arrays.items()
     }
 
 
-def _perturb(array: Array, perturbation: str) -> Array:
+def _make_perturbed_copy(array: Array, perturbation: str) -> Array:
     """Return a changed copy. Noise and bit flips spare zeros, masks and whatever is or would be infinite."""
     flat = np.array(array, order="C").reshape(-1)
     if perturbation == "swap":

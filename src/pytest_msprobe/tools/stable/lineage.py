@@ -69,10 +69,10 @@ class Lineage:
         for slot, index in op.inputs.items():
             if slot in given and is_real_float(given[slot]):
                 call.reads[slot] = self._find_input(index, call) or TensorNode(values[index])
-                self._register(call, call.reads[slot], index)
+                self._index_tensor_node(call, call.reads[slot], index)
         for slot, index in op.outputs.items():
             if (value := values[index]).dtype in FLOATS:
-                self._register(call, self._node_for_output(call, slot, value), index)
+                self._index_tensor_node(call, self._node_for_output(call, slot, value), index)
         self._calls.append(call)
         self._size += call.size
         while len(self._calls) > (_MIN_CALLS if self._size > _MAX_BYTES else _MAX_CALLS):
@@ -104,7 +104,7 @@ class Lineage:
         call.makes.append(node)
         return node
 
-    def _register(self, call: CallNode, node: TensorNode, index: int) -> None:
+    def _index_tensor_node(self, call: CallNode, node: TensorNode, index: int) -> None:
         """Make the tensor findable by its index and by its elements, until ``call`` is forgotten."""
         for key in (int(index), node.value.content):
             if key is not None:
@@ -121,7 +121,7 @@ class Lineage:
                 del self._known[key]
 
 
-def ancestry(node: TensorNode) -> set[TensorNode]:
+def tensor_and_ancestors(node: TensorNode) -> set[TensorNode]:
     """Return the tensor, and all the known tensors that it was computed from."""
     found = {node}
     todo = [node]

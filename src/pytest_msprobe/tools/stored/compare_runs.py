@@ -35,7 +35,7 @@ def judge_runs(
     reports = {}
     comparisons = []
     broken_off = ""
-    gaps = _lacking(target, golden)
+    gaps = _describe_missing_parts(target, golden)
     for rank, golden_rank in pairs.items():
         our_side = open_rank(ours, rank, context, stack, progress)
         their_side = open_rank(theirs, golden_rank, context, stack, progress)
@@ -72,7 +72,7 @@ def _notes_for_all_ranks(
     settings: CompareSettings,
 ) -> list[str]:
     """Return the notes on the two runs as a whole, which go into the report of every rank."""
-    notes = [*target.notes, *golden.notes, *gaps, *_lacking(golden, target)]
+    notes = [*target.notes, *golden.notes, *gaps, *_describe_missing_parts(golden, target)]
     notes += settings.mappings.check_names(
         [comparison.actual for comparison in comparisons], [comparison.golden for comparison in comparisons]
     )
@@ -127,7 +127,7 @@ def _shared_steps(target: StoredRun, golden: StoredRun) -> tuple[StoredRun, Stor
     return ours, theirs
 
 
-def _lacking(run: StoredRun, other: StoredRun) -> list[str]:
+def _describe_missing_parts(run: StoredRun, other: StoredRun) -> list[str]:
     """Return a sentence on the steps, and one on the ranks, that ``other`` has and ``run`` does not."""
     missing = []
     steps = [step for step in other.steps if step not in run.steps]

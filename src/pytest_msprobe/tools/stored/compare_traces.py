@@ -13,14 +13,14 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.judge.error_map import error_map
 from pytest_msprobe.judge.rules import Rule, RuleBook
 from pytest_msprobe.judge.run import micro_batches
-from pytest_msprobe.judge.run.closing import close
+from pytest_msprobe.judge.run.closing import conclude_check
 from pytest_msprobe.judge.run.judge import RunJudge
 from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.run.port.judge import PortJudge
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.report.model import Report, environment_changes
 from pytest_msprobe.store.msprobe.mappings import MappingFiles
-from pytest_msprobe.tools.golden.history.curves import curves
+from pytest_msprobe.tools.golden.history.curves import build_training_curves
 from pytest_msprobe.tools.golden.history.merge import with_history_verdict
 from pytest_msprobe.tools.stored import stored_results
 from pytest_msprobe.tools.stored.dump_judge.judge import DumpJudge
@@ -82,7 +82,7 @@ def judge_traces(
     report = Report(verdict, modules=golden.trace.modules | target.trace.modules, rerecords=False)
     report.facts = {} if target.is_dump else target.trace.environment
     report.environment = None if has_dump else environment_changes(golden.trace, target.trace)
-    report.curves = curves(target.trace, golden.trace) if golden.trace.history else []
+    report.curves = build_training_curves(target.trace, golden.trace) if golden.trace.history else []
     return report, comparison
 
 
@@ -151,14 +151,14 @@ def _judge_as_goldens(
         judge.feed(index)
         if index % 256 == 255:
             advance(256)
-    verdict = judge.close() if isinstance(judge, PortJudge) else close(judge, strict=False)
-    stored_results.close(verdict, actual, partial(_blame_kernel, actual))
-    micro_batches.locate(verdict.findings, actual)
+    verdict = judge.close() if isinstance(judge, PortJudge) else conclude_check(judge, strict=False)
+    stored_results.finalize_verdict(verdict, actual, partial(_blame_kernel, actual))
+    micro_batches.assign_micro_batches(verdict.findings, actual)
     if actual.history or golden.history:
         verdict = with_history_verdict(verdict, actual, golden, rules)
     partners = [judge.aligner.partner.get(index, -1) for index in range(len(actual.ops))]
 
-    def links(index: int) -> Iterator[tuple[bool, Link]]:
+    def link_slots_to_partner(index: int) -> Iterator[tuple[bool, Link]]:
         op = actual.ops[index]
         partner = golden.ops[partners[index]]
         for slot, value in op.inputs.items():
@@ -168,4 +168,4 @@ def _judge_as_goldens(
             if slot in partner.outputs:
                 yield True, (slot, value, slot, partner.outputs[slot])
 
-    return RankComparison(actual, golden, verdict, partners, links)
+    return RankComparison(actual, golden, verdict, partners, link_slots_to_partner)

@@ -68,10 +68,10 @@ class _DumpComparison(RecordingReceiver):
                 f"{self._shown}. Run the same model, end each step with the handle's step(), or name the "
                 "folder of one step."
             )
-        repro = self._reproduce(comparison.actual, findings[0]) if findings else ""
+        repro = self._write_culprit_repro(comparison.actual, findings[0]) if findings else ""
         return dataclasses.replace(report, golden=self._shown, repro_or_reason=repro)
 
-    def _reproduce(self, trace: Trace, finding: Finding) -> Repro | str:
+    def _write_culprit_repro(self, trace: Trace, finding: Finding) -> Repro | str:
         """Write a repro of the op at fault and return it, or return why there is none."""
         context = self._context
         if finding.cause not in ("kernel", "non-finite"):
@@ -88,10 +88,10 @@ class _DumpComparison(RecordingReceiver):
         )
 
 
-def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> OpCheck:
+def make_dump_check(model: object, setup: Setup, path: Path, renaming: Renaming) -> OpCheck:
     """Return the check for ``golden(dump=path)``. The dump is read when the check begins."""
 
-    def begin(stack: ExitStack) -> OpReceiver:
+    def open_receiver(stack: ExitStack) -> OpReceiver:
         """Open this rank's part of the dump, and return the receiver that judges the run against it."""
         run = runs.find(path, setup.context.show)
         if run.parts[0].file.suffix != ".json":
@@ -116,4 +116,4 @@ def judge(model: object, setup: Setup, path: Path, renaming: Renaming) -> OpChec
 
     if setup.options.store not in ("fingerprint", "tensor") or setup.options.summaries != "host":
         raise MsprobeError("With dump=, the dump decides what is compared. Leave out store= and summaries=.")
-    return OpCheck(by_index(model), setup, begin)
+    return OpCheck(by_index(model), setup, open_receiver)

@@ -52,10 +52,10 @@ def export_run(run: StoredRun, folder: Path, context: Context, progress: Progres
 
 
 def _write_torch(file: Path, array: Array) -> None:
-    frameworks.named("torch", "its tensors go into torch's files. Install it")
+    frameworks.require_framework_named("torch", "its tensors go into torch's files. Install it")
     from pytest_msprobe.frameworks.torch import pt_files
 
-    pt_files.write(file, array)
+    pt_files.save_array(file, array)
 
 
 def _remove_steps(folder: Path) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.progress import Progress
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.judge.verdict import Row, Verdict
 from pytest_msprobe.report.model import Report
-from pytest_msprobe.report.terminal import printable
+from pytest_msprobe.report.terminal import escape_control_chars
 from pytest_msprobe.store.runs import StoredRun, describe_numbers
 from pytest_msprobe.tools.stored.open_run import open_rank
 from pytest_msprobe.trace.records import Op, Statistics, Trace, Value
@@ -45,10 +45,10 @@ class Listing:
         return document
 
     def render(self) -> str:
-        lines = [*self._header(), *(f"note: {note}" for note in self.notes), "", *self._table()]
-        return "\n".join(map(printable, lines))
+        lines = [*self._header_lines(), *(f"note: {note}" for note in self.notes), "", *self._table_lines()]
+        return "\n".join(map(escape_control_chars, lines))
 
-    def _header(self) -> list[str]:
+    def _header_lines(self) -> list[str]:
         """Return the lines on what kind of run this is, and what it holds."""
         trace = self.trace
         options = [
@@ -71,9 +71,12 @@ class Listing:
             f"holds        {', '.join(contents)}",
         ]
 
-    def _table(self) -> list[str]:
+    def _table_lines(self) -> list[str]:
         """Return the aligned lines of the table. In detail, each op's arguments precede its tensors."""
-        table = [["step", "name", "tensor", "form", *_STATISTICS, "source"], *map(_cells, self.rows)]
+        table = [
+            ["step", "name", "tensor", "form", *_STATISTICS, "source"],
+            *map(_format_row_cells, self.rows),
+        ]
         widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*table, strict=True)]
         heading, *body = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
         lines = [heading]
@@ -102,21 +105,21 @@ def list_run(run: StoredRun, pattern: str | None, context: Context, progress: Pr
     if pattern is not None:
         ops = [op for op in ops if is_named(pattern, op.name, op.op, op.scope.module)]
         if not ops:
-            hint = suggest(pattern, {op.op for op in trace.ops})
+            hint = suggest_choice(pattern, {op.op for op in trace.ops})
             raise MsprobeError(f"{run.shown} has nothing like {pattern!r}. {hint}")
     detailed = pattern is not None
-    rows = [row for op in ops for row in _rows(trace, op, with_inputs=detailed)]
+    rows = [row for op in ops for row in _rows_for_op(trace, op, with_inputs=detailed)]
     return Listing(run.shown, rank, trace, rows, notes, detailed)
 
 
-def _rows(trace: Trace, op: Op, *, with_inputs: bool) -> list[Row]:
+def _rows_for_op(trace: Trace, op: Op, *, with_inputs: bool) -> list[Row]:
     slots = op.outputs
     if with_inputs:
         slots = {f"input.{slot}": index for slot, index in op.inputs.items()} | slots
     return [Row(op, slot, trace.values[index], "recorded") for slot, index in slots.items()]
 
 
-def _cells(row: Row) -> list[str]:
+def _format_row_cells(row: Row) -> list[str]:
     numbers = ["" if number is None else f"{number:.6g}" for number in _statistics(row.value).values()]
     return [str(row.op.scope.step), row.op.name, row.slot, row.value.describe(), *numbers, row.op.location]
 

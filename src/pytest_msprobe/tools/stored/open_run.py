@@ -32,10 +32,10 @@ class OpenedRank:
 
 def _read_torch(file: Path) -> Array:
     why = f"{file.name} is one of torch's files. To go by statistics alone, pass --statistics"
-    frameworks.named("torch", why)
+    frameworks.require_framework_named("torch", why)
     from pytest_msprobe.frameworks.torch import pt_files
 
-    return pt_files.read(file)
+    return pt_files.load_array(file)
 
 
 def open_rank(

@@ -33,7 +33,7 @@ def find_first_nonfinite(run: StoredRun, context: Context, progress: Progress) -
             stored = open_rank(run, rank, context, stack, progress)
         traces[rank] = stored.trace
         broken_off = broken_off or stored.broken_off
-        verdict = _verdict(stored.trace)
+        verdict = _find_nonfinite_sources(stored.trace)
         verdict.notes += [*run.notes, *stored.notes]
         report = Report(
             verdict, modules=stored.trace.modules, target=run.shown, rank=rank, size=len(run.ranks)
@@ -48,7 +48,7 @@ def find_first_nonfinite(run: StoredRun, context: Context, progress: Progress) -
     return report
 
 
-def _verdict(trace: Trace) -> Verdict:
+def _find_nonfinite_sources(trace: Trace) -> Verdict:
     """Return the ops that made non-finite values, with a row for every output of the trace."""
     verdict = Verdict(list(islice(first_nonfinite_faults(trace), _MOST_FINDINGS)))
     sources = {finding.position for finding in verdict.findings}

@@ -8,7 +8,7 @@ from pytest_msprobe.check import rank_merge
 from pytest_msprobe.judge.run import collectives
 from pytest_msprobe.judge.verdict import Verdict
 from pytest_msprobe.report.model import RankResult, Report
-from pytest_msprobe.store.location import quoted
+from pytest_msprobe.store.location import shell_quote_path
 from pytest_msprobe.store.runs import StoredRun
 from pytest_msprobe.trace.records import Trace
 
@@ -20,7 +20,7 @@ def repro_command(report: Report, run: StoredRun) -> str:
     first = report.verdict.findings[0]
     if first.cause not in ("kernel", "non-finite") or first.op.kind != "op" or first.op.collective:
         return ""
-    words = ["pytest-msprobe", "repro", quoted(run.shown), quoted(first.op.name)]
+    words = ["pytest-msprobe", "repro", shell_quote_path(run.shown), shell_quote_path(first.op.name)]
     if len(run.steps) > 1 or first.op.scope.step not in run.steps:
         words += ["--step", str(first.op.scope.step)]
     if len(run.ranks) > 1:
@@ -35,7 +35,9 @@ def merge_reports(reports: dict[int | None, Report], traces: dict[int | None, Tr
     """
     if len(reports) == 1:
         return next(iter(reports.values()))
-    summaries = {rank or 0: _summarise(report.verdict, traces[rank]) for rank, report in reports.items()}
+    summaries = {
+        rank or 0: _build_rank_summary(report.verdict, traces[rank]) for rank, report in reports.items()
+    }
     results = []
     for rank, report in reports.items():
         inherited_from = rank_merge.attribute_faults(report, rank or 0, summaries)
@@ -44,6 +46,6 @@ def merge_reports(reports: dict[int | None, Report], traces: dict[int | None, Tr
     return dataclasses.replace(reports[results[0].rank], rank_results=results)
 
 
-def _summarise(verdict: Verdict, trace: Trace) -> collectives.RankSummary:
+def _build_rank_summary(verdict: Verdict, trace: Trace) -> collectives.RankSummary:
     positions = [(op.collective.key, index) for index, op in enumerate(trace.ops) if op.collective]
     return collectives.RankSummary(collectives.first_own_fault(verdict), positions, verdict.shares)

@@ -18,7 +18,7 @@ from pytest_msprobe.check.context import Context
 from pytest_msprobe.check.op_check import OpCheck, OpReceiver
 from pytest_msprobe.check.setup import Setup
 from pytest_msprobe.check.trial import Trial
-from pytest_msprobe.errors import MsprobeError, suggest
+from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.cotangents import Cotangents
 from pytest_msprobe.frameworks.isolation import Crashed, run_in_worker
@@ -91,14 +91,14 @@ class _ArgumentBuilder:
             raise NoRepro(f"an input of {value.describe()} is too large to draw")
         if value.origin != "blank":
             self.drawn += 1
-        return synthetic_values.draw(value, self._random)
+        return synthetic_values.draw_from_statistics(value, self._random)
 
     def build(self, op: Op, *, gradients: bool) -> dict[str, Any]:
         """Return a forward call's arguments by position or name. With ``gradients``, its tensors need one."""
 
         def build_leaf(slot: str, leaf: Any) -> object:
             if slot not in op.inputs:
-                return self._literal(slot, leaf)
+                return self._parse_stored_literal(slot, leaf)
             value = self._trace.values[op.inputs[slot]]
             requires_grad = gradients and _takes_gradient(op, slot, value)
             return self._framework.stored_ops.tensor(self.array(value), self._device, requires_grad)
@@ -115,14 +115,14 @@ class _ArgumentBuilder:
         if numbered != [str(n) for n in range(len(numbered))]:
             raise NoRepro("one of its arguments was not recorded")
         ordered = {key: named[key] for key in (*numbered, *named)}
-        built: dict[str, Any] = nests.rebuild(ordered, "", build_leaf)
+        built: dict[str, Any] = nests.map_leaves(ordered, "", build_leaf)
         if op.op.endswith(
             "item"
         ):  # a stored index does not tell x[a, b] from x[[a, b]], and the first is usual
             return {key: tuple(item) if isinstance(item, list) else item for key, item in built.items()}
         return built
 
-    def _literal(self, slot: str, leaf: Any) -> Any:
+    def _parse_stored_literal(self, slot: str, leaf: Any) -> Any:
         """Return the object that a stored argument stands for, such as a slice for ``<1:3:>``."""
         if leaf in ("inf", "-inf", "nan"):
             return float(leaf)
@@ -172,15 +172,15 @@ class _ReproWriter(OpReceiver):
                 call = lazy_replay() if lazy_replay else None
                 if call is None:
                     raise CannotReplay(Skip.OTHER, "it cannot be run on its own")
-                call.run_unwatched(lambda: self._write(op, call))
+                call.run_unwatched(lambda: self._write_and_try_tests(op, call))
             except NoRepro as reason:
                 self.problem = str(reason)
             except CannotReplay as refusal:
-                self.problem = skip_reasons.sentence(refusal.reason)
+                self.problem = skip_reasons.sentence_for(refusal.reason)
             except OSError as error:
                 self.problem = f"its folder cannot be written ({error.strerror})"
 
-    def _write(self, op: Op, call: CapturedCall) -> None:
+    def _write_and_try_tests(self, op: Op, call: CapturedCall) -> None:
         """Write and try a test for each output of the call, against the same call in float64."""
         baseline = Baseline()
         written = self._written
@@ -194,7 +194,7 @@ class _ReproWriter(OpReceiver):
             value = attempt.values[slot]
             if not outcome.failed:
                 inputs = [self.builder.trace.values[index] for index in op.inputs.values()]
-                terms = limits.terms(inputs, value)
+                terms = limits.estimate_sum_length(inputs, value)
                 limit = max(
                     limits.without_rerun(0.0, eps_of(value.dtype), terms),
                     _MEASURED_ERROR_MARGIN * outcome.error,
@@ -233,7 +233,9 @@ def write_stored_repro(trace: Trace, op: Op, context: Context, device: str) -> W
     The op runs in another process, since numbers that were drawn for it may crash it.
     """
     name = framework_of(trace) or "torch"
-    frameworks.named(name, "a repro is tried as it is written")  # here, so that a fork need not import it
+    frameworks.require_framework_named(
+        name, "a repro is tried as it is written"
+    )  # here, so that a fork need not import it
     work = partial(_write_or_refuse, name, trace, op, context, device)
     try:
         written = run_in_worker(work, device, lambda found: isinstance(found, WrittenRepro) and found.fails)
@@ -276,7 +278,9 @@ def _rerun_and_write(trace: Trace, op: Op, context: Context, device: str) -> Wri
         raise NoRepro("it takes several ranks")
     if call.kind != "op" or call.phase != "forward":
         raise NoRepro("it is not the call of one op, or that call is missing")
-    framework = frameworks.named(framework_of(trace) or "torch", "a repro is tried as it is written")
+    framework = frameworks.require_framework_named(
+        framework_of(trace) or "torch", "a repro is tried as it is written"
+    )
     if problem := framework.unavailable(device):
         raise NoRepro(problem)
     arguments = _ArgumentBuilder(trace, framework, device, context.seed)
@@ -290,13 +294,13 @@ def _rerun_and_write(trace: Trace, op: Op, context: Context, device: str) -> Wri
     )
     writer = _ReproWriter(setup, op, trace, written)
     try:
-        stem = names.parse(call.name).stem if trace.options.get("dump") else ""
+        stem = names.parse_entry_name(call.name).stem if trace.options.get("dump") else ""
         with framework.on(device):
             named = arguments.build(call, gradients=call is not op)
             function = framework.stored_ops.function(stem, call.op, named) if call.inputs else None
             if function is None:
                 raise NoRepro("it is not an op of the framework that takes tensors")
-            args, kwargs = nests.split(named)
+            args, kwargs = nests.split_args_and_kwargs(named)
             incoming = [
                 arguments.array(trace.values[value])
                 for slot, value in op.inputs.items()
@@ -324,7 +328,8 @@ def find_op(trace: Trace, name: str, shown: str) -> Op:
     if not ops:
         similar = [op.name for op in trace.ops if op.kind == "op" and op.op.lower() in name.lower()][:2000]
         raise MsprobeError(
-            f"{shown} has no {name!r}. {suggest(name, similar or [op.name for op in trace.ops[:2000]])}"
+            f"{shown} has no {name!r}. "
+            f"{suggest_choice(name, similar or [op.name for op in trace.ops[:2000]])}"
         )
     steps = sorted({op.scope.step for op in ops})
     if len(steps) > 1:

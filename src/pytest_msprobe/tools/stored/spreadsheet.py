@@ -14,7 +14,7 @@ from pytest_msprobe.judge.codes import Status
 from pytest_msprobe.judge.run.port.dialects import framework_of
 from pytest_msprobe.judge.verdict import Row
 from pytest_msprobe.report.table import is_formula
-from pytest_msprobe.report.terminal import printable
+from pytest_msprobe.report.terminal import escape_control_chars
 from pytest_msprobe.store.msprobe import names
 from pytest_msprobe.tools.stored.compare_traces import RankComparison
 from pytest_msprobe.tools.stored.dump_judge.slot_pairing import Link
@@ -59,7 +59,7 @@ def _has_checksums(trace: Trace) -> bool:
     return any(_statistics(value).crc for value in trace.values)
 
 
-def _mode(comparison: RankComparison) -> str:
+def _choose_comparison_mode(comparison: RankComparison) -> str:
     """Return the mode in which msprobe would compare these traces, which decides the columns."""
     if not comparison.statistics_only:
         if _has_tensors(comparison.actual) and _has_tensors(comparison.golden):
@@ -69,9 +69,9 @@ def _mode(comparison: RankComparison) -> str:
     return "statistics"
 
 
-def _lines(tables: Sequence[RankComparison]) -> Iterator[Cells]:
+def _header_and_tensor_rows(tables: Sequence[RankComparison]) -> Iterator[Cells]:
     """Yield the header, then a line for each tensor. Several ranks or steps add two columns."""
-    mode = _mode(tables[0])
+    mode = _choose_comparison_mode(tables[0])
     several = len(tables) > 1 or len({op.scope.step for op in tables[0].actual.ops}) > 1
     header = [f"{side} {column}" for column in _FORM for side in ("NPU", "Bench")]
     header += [*_METRICS[mode], "Requires_grad Consistent", "Result", "Err_message", "NPU_Stack_Info"]
@@ -121,10 +121,10 @@ class _RankLines:
                 for slot in slots:
                     if output or op.phase == "forward" or is_gradient_slot(slot):
                         link = links.get((output, slot))
-                        yield op, self._cells(op, slot, partner, link, output=output, stack=stack)
+                        yield op, self._build_tensor_row(op, slot, partner, link, output=output, stack=stack)
                         stack = ""
 
-    def _cells(
+    def _build_tensor_row(
         self, op: Op, slot: str, partner: Op | None, link: Link | None, *, output: bool, stack: str
     ) -> Cells:
         """Return the line of one tensor. ``link`` pairs it with the partner's, if that has one."""
@@ -141,7 +141,7 @@ class _RankLines:
         same_requires_grad = None
         if new.requires_grad is not None and old.requires_grad is not None:
             same_requires_grad = new.requires_grad == old.requires_grad
-        status, message = self._outcome(op, slot, index, output=output, paired=link is not None)
+        status, message = self._status_and_message(op, slot, index, output=output, paired=link is not None)
         cells = [
             names.tensor_name(op, slot, output=output),
             their_name,
@@ -151,7 +151,7 @@ class _RankLines:
             str(list(theirs.shape)) if theirs else None,
             new.requires_grad,
             old.requires_grad,
-            *self._metrics(ours, theirs, new, old),
+            *self._metric_cells(ours, theirs, new, old),
             same_requires_grad,
             _RESULTS.get(status),
             str([message] if message else []),
@@ -161,7 +161,9 @@ class _RankLines:
             cells.append(str([Path(statistics.file).name or "-1" for statistics in (new, old)]))
         return cells
 
-    def _outcome(self, op: Op, slot: str, index: int, *, output: bool, paired: bool) -> tuple[Status, str]:
+    def _status_and_message(
+        self, op: Op, slot: str, index: int, *, output: bool, paired: bool
+    ) -> tuple[Status, str]:
         """Return a tensor's status and message. Only the tensors of an op that was blamed have failed."""
         own_row = self._rows.get((id(op), slot if output else f"input.{slot}"))
         if own_row:
@@ -180,7 +182,7 @@ class _RankLines:
                 return "failed", f"{row.ruling.metric} {row.ruling.error:.3g}, limit {row.ruling.limit:.3g}"
         return row.status, row.status
 
-    def _metrics(self, ours: Value, theirs: Value | None, new: Statistics, old: Statistics) -> Cells:
+    def _metric_cells(self, ours: Value, theirs: Value | None, new: Statistics, old: Statistics) -> Cells:
         """Return the cells under the columns that ``_METRICS`` lists for the mode."""
         if self._mode == "md5":
             return [new.crc or None, old.crc or None]
@@ -191,7 +193,7 @@ class _RankLines:
                 None if number is None or base is None else number - base
                 for number, base in zip(our_numbers, their_numbers, strict=True)
             ]
-            return [*gaps, *map(_percent, gaps, their_numbers), *our_numbers, *their_numbers]
+            return [*gaps, *map(_format_relative_error, gaps, their_numbers), *our_numbers, *their_numbers]
         metrics: Cells = [None] * 6
         if theirs is not None and theirs.shape == ours.shape and ours.size:
             actual = self._comparison.actual.elements(ours)
@@ -201,7 +203,7 @@ class _RankLines:
         return [*metrics, *our_numbers, *their_numbers]
 
 
-def _percent(gap: float | None, base: float | None) -> object:
+def _format_relative_error(gap: float | None, base: float | None) -> object:
     if gap is None or base is None or (gap and not base):
         return None
     return f"{abs(gap / base) * 100}%" if gap else 0
@@ -239,20 +241,20 @@ def _cosine(actual: Array, golden: Array) -> float:
     return 1.0 if cosine > 1 else cosine
 
 
-def _displayed(cell: Any) -> Any:
+def _format_cell(cell: Any) -> Any:
     """Return a cell as it is shown: None and non-finite numbers as text, and text without control codes."""
     if cell is None:
         return _NONE
     if isinstance(cell, float) and not math.isfinite(cell):
         return str(cell)
     if isinstance(cell, str) and not cell.isprintable():
-        return printable(cell)
+        return escape_control_chars(cell)
     return cell
 
 
 def _without_formula(cell: Any) -> Any:
     """Return a cell for a CSV file, with a quote before text that a spreadsheet would run as a formula."""
-    return f"'{_displayed(cell)}" if type(cell) is str and is_formula(cell) else _displayed(cell)
+    return f"'{_format_cell(cell)}" if type(cell) is str and is_formula(cell) else _format_cell(cell)
 
 
 def write_csv(path: Path, tables: Sequence[RankComparison]) -> None:
@@ -260,7 +262,7 @@ def write_csv(path: Path, tables: Sequence[RankComparison]) -> None:
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         lines = (
             [cell if type(cell) is float else _without_formula(cell) for cell in cells]
-            for cells in _lines(tables)
+            for cells in _header_and_tensor_rows(tables)
         )
         csv.writer(file).writerows(lines)
 
@@ -272,7 +274,7 @@ def write_xlsx(path: Path, tables: Sequence[RankComparison]) -> None:
     options = {"constant_memory": True, "strings_to_formulas": False, "strings_to_urls": False}
     with path.open("wb") as file, xlsxwriter.Workbook(file, options) as workbook:
         styles = {result: workbook.add_format({"bg_color": colour}) for result, colour in _COLOURS.items()}
-        lines = _lines(tables)
+        lines = _header_and_tensor_rows(tables)
         header = next(lines)
         result = header.index("Result")
         sheet = None
@@ -282,6 +284,6 @@ def write_xlsx(path: Path, tables: Sequence[RankComparison]) -> None:
                 sheet.freeze_panes(1, 1)
                 sheet.set_column(0, 1, 48)
                 sheet.write_row(0, 0, header, workbook.add_format({"bold": True}))
-            for column, cell in enumerate(map(_displayed, cells)):
+            for column, cell in enumerate(map(_format_cell, cells)):
                 write = sheet.write_string if isinstance(cell, str) else sheet.write  # write() runs "{=...}"
                 write(number % _SHEET_ROWS + 1, column, cell, styles.get(cells[result]))

@@ -21,7 +21,7 @@ from pytest_msprobe.trace.slots import is_written_slot
 
 def result_limit(eps: float) -> float:
     """Return the error up to which two results agree, by the coarsest dtype behind them."""
-    return min(limits.ceiling(eps), WIDE_LIMIT_FLOAT32 if eps <= EPS32 else WIDE_LIMIT_HALF)
+    return min(limits.output_drift_ceiling(eps), WIDE_LIMIT_FLOAT32 if eps <= EPS32 else WIDE_LIMIT_HALF)
 
 
 def content_key(value: Value) -> Hashable:
@@ -34,7 +34,7 @@ def content_key(value: Value) -> Hashable:
     return figures.max, figures.min, value.size
 
 
-def close(verdict: Verdict, actual: Trace, blame: Callable[[Row], Finding]) -> None:
+def finalize_verdict(verdict: Verdict, actual: Trace, blame: Callable[[Row], Finding]) -> None:
     """Mark the values that were not verified, and fail the run if its results differ.
 
     ``blame`` makes a finding for a row, which is then given its sentence here.
@@ -67,7 +67,7 @@ def _sort_rows(rows: list[Row], eps: float) -> tuple[bool, list[Row], list[Row]]
     too_wide: list[Row] = []  # within limits that say nothing
     for row in rows:
         if row.status == "ignored" or (row.ruling and row.ruling.by_user):
-            accepted |= _error(row) > limits.without_rerun(row.input_error or 0.0, eps)
+            accepted |= _row_error_or_zero(row) > limits.without_rerun(row.input_error or 0.0, eps)
         elif row.status == "passed" and row.ruling and row.ruling.unexplained:
             unexplained.append(row)
         elif row.status == "passed" and row.ruling and row.ruling.limit > WIDE_LIMIT_HALF:
@@ -89,7 +89,7 @@ def _coarsest_eps(rows: list[Row]) -> float:
     return max(map(eps_of, dtypes), default=0.0) or EPS32
 
 
-def _error(row: Row) -> float:
+def _row_error_or_zero(row: Row) -> float:
     return row.difference.error if row.difference else 0.0
 
 
@@ -105,10 +105,10 @@ def _differing_results(
     rows: list[Row], unexplained: list[Row], actual: Trace, eps: float, limit: float
 ) -> Iterator[tuple[Row, float]]:
     """Yield the results that do not agree, each with the limit that it exceeds."""
-    if all(_error(row) <= limit for row in rows):
+    if all(_row_error_or_zero(row) <= limit for row in rows):
         return
     largest = _largest_gradient_rms(rows)
-    forked = any(row.value.dtype not in FLOATS or _error(row) == math.inf for row in unexplained)
+    forked = any(row.value.dtype not in FLOATS or _row_error_or_zero(row) == math.inf for row in unexplained)
     is_result = result_test(actual, forked=forked)
     midway = bool(actual.options.get("partial"))
     for row in rows:
@@ -164,9 +164,11 @@ def _blame_for_result(
     """Blame the first unexplained error that can account for the result's, or else the largest gain."""
     earlier = [*takewhile(lambda row: row is not result, rows), result]
     large = {
-        id(row) for row in unexplained if _error(row) >= min(_error(result), 1.0) / limits.GAIN_WITHOUT_RERUN
+        id(row)
+        for row in unexplained
+        if _row_error_or_zero(row) >= min(_row_error_or_zero(result), 1.0) / limits.GAIN_WITHOUT_RERUN
     }
-    evidence = f"the result {result.op.name} is {_error(result):.1e} off, and may be {limit:.1e}"
+    evidence = f"the result {result.op.name} is {_row_error_or_zero(result):.1e} off, and may be {limit:.1e}"
     for row in earlier:
         dead_end = row.op.phase == "backward" and len(row.value.shape) == 1 and row is not result
         if id(row) in large and not dead_end:
@@ -176,13 +178,13 @@ def _blame_for_result(
             finding.ruling = dataclasses.replace(row.ruling, passed=False)
             finding.detail += f"; a near tie or cancellation could do this too, but {evidence}"
             return finding
-    outputs = [row for row in earlier if row.input_error is not None and _error(row)] or [result]
-    row = max(outputs, key=lambda row: _error(row) / ((row.input_error or 0.0) + EPS32))
+    outputs = [row for row in earlier if row.input_error is not None and _row_error_or_zero(row)] or [result]
+    row = max(outputs, key=lambda row: _row_error_or_zero(row) / ((row.input_error or 0.0) + EPS32))
     row.status = "failed"
     finding = blame(row)
     finding.cause = "drift"
     finding.detail = f"no op fails alone, yet {evidence}; this one has the largest gain"
     finding.ruling = Ruling(
-        passed=False, error=_error(result), limit=limit, rule="the limit on a run's results"
+        passed=False, error=_row_error_or_zero(result), limit=limit, rule="the limit on a run's results"
     )
     return finding

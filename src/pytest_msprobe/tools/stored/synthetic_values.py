@@ -14,7 +14,7 @@ _MASKED_SHARE = 0.25  # of the elements of a drawn mask
 _IGNORED_LABEL = -100  # the default ignore_index of torch's losses
 
 
-def draw(value: Value, random: np.random.Generator) -> Array:
+def draw_from_statistics(value: Value, random: np.random.Generator) -> Array:
     """Draw an array that has the value's max and min, and about its mean and norm."""
     statistics = (value.summary.statistics if value.summary else None) or Statistics()
     high = statistics.max

@@ -137,13 +137,13 @@ class BackwardRecorder:
 
     def pending_gradients_of(self, tensor: Tensor) -> tuple[PendingGradients, int] | None:
         """Return where a tensor's gradients collect, and which output of that node the tensor is."""
-        edge = self._edge(tensor)
+        edge = self._find_and_claim_edge(tensor)
         if edge is None:
             return None
         key, number = edge
         return self._pending_at(key), number
 
-    def _edge(self, tensor: Tensor) -> Edge | None:
+    def _find_and_claim_edge(self, tensor: Tensor) -> Edge | None:
         """Return the tensor's node and output. A node that is new to us is claimed for its call."""
         if (own := private.grad_node(tensor)) is None:
             return None
@@ -156,14 +156,14 @@ class BackwardRecorder:
             if (info := tensor.param_info) is not None:
                 self._parameter_gradients[id(info)] = pending
         elif pending.owner is None or (key, number) not in pending.owner.entries:
-            self._claim(tensor, node, number, copied=own.name() == "Contiguous")
+            self._claim_node_for_call(tensor, node, number, copied=own.name() == "Contiguous")
         return key, number
 
     def sources(self, tensors: Mapping[str, Tensor]) -> Sources:
         """Return the slots of a call's arguments, by the edge that their gradients go to."""
         found: Sources = {}
         for slot, tensor in tensors.items():
-            if edge := self._edge(tensor):
+            if edge := self._find_and_claim_edge(tensor):
                 # Integers and booleans get nodes too, and gradients that mean nothing.
                 found.setdefault(edge, []).append(slot if host.is_float_tensor(tensor) else "")
         return found
@@ -177,7 +177,7 @@ class BackwardRecorder:
         for slot, tensor in results.items():
             self._unclaimed.setdefault(tensor.shape, []).append(_UnclaimedResult(group, slot, tensor))
 
-    def _claim(self, tensor: Tensor, node: Any, number: int, *, copied: bool) -> None:
+    def _claim_node_for_call(self, tensor: Tensor, node: Any, number: int, *, copied: bool) -> None:
         """Find the call that made this tensor, and give it the tensor's node.
 
         A result is recognised by its memory, which cannot be reused while we hold the result. A copy of one
@@ -189,7 +189,7 @@ class BackwardRecorder:
         owner = self._pending_at(key).owner
         targets = {(node_key(t), n) for _, t, n in _next_nodes(node)}
 
-        def fit(result: _UnclaimedResult) -> tuple[bool, ...]:
+        def rank_candidate(result: _UnclaimedResult) -> tuple[bool, ...]:
             """Rank a candidate. The first element says whether it can be this tensor at all."""
             same_memory = _memory_of(result.tensor) == memory
             direct = targets <= result.group.sources.keys()
@@ -198,7 +198,7 @@ class BackwardRecorder:
 
         fits = []
         for result in reversed(waiting[-_CANDIDATES:]):
-            fits.append((fit(result), result))
+            fits.append((rank_candidate(result), result))
             if all(fits[-1][0]):
                 break
         best = max((rank for rank, _ in fits), default=(False,))
@@ -256,7 +256,7 @@ class BackwardRecorder:
         """Claim the nodes of a forward pass's outputs, and hook the nodes that no recorded call created."""
         roots = list(host.tensors_in(outputs, "").values())
         for tensor in roots:
-            self._edge(tensor)
+            self._find_and_claim_edge(tensor)
         recorder = self._recorder
         if not recorder.passes:
             self._unclaimed = {}
@@ -365,7 +365,7 @@ class BackwardRecorder:
         group.incoming = {}
         group.outgoing = {}
         group.nodes_run = 0
-        outgoing = {slot: self._total(sent[slot][0]) for slot in sorted(sent)}
+        outgoing = {slot: self._sum_gradients(sent[slot][0]) for slot in sorted(sent)}
         if outgoing and not group.discrete and recorder.builder.selection.in_step:
             if group.inside is not None:
                 group.inside(incoming, outgoing)
@@ -378,7 +378,7 @@ class BackwardRecorder:
                     else outgoing[slot]
                 )
 
-    def _total(self, parts: list[HeldTensor]) -> HeldTensor:
+    def _sum_gradients(self, parts: list[HeldTensor]) -> HeldTensor:
         """Sum the gradients of an argument that the call used several times."""
         if len(parts) == 1:
             return parts[0]

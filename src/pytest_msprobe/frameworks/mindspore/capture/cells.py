@@ -17,7 +17,7 @@ from pytest_msprobe.frameworks.mindspore.capture.values import HeldTensor
 from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.primitives import arguments_as_json
 from pytest_msprobe.frameworks.recording.modules import BaseModuleTree
-from pytest_msprobe.frameworks.recording.names import dotted, listed_models, name_models
+from pytest_msprobe.frameworks.recording.names import join_module_path, listed_models, name_models
 from pytest_msprobe.trace.records import Origin, Scope
 
 
@@ -70,7 +70,7 @@ def _may_wrap(item: object, function: object) -> bool:
     return item is not function and (not stock or bool(getattr(item, "__closure__", None)))
 
 
-def roots(model: Any) -> dict[str, Any]:
+def root_models_by_path(model: Any) -> dict[str, Any]:
     """Return each model in what a check was given, by its path.
 
     The models of a function are the cells with parameters that it refers to.
@@ -82,7 +82,7 @@ def roots(model: Any) -> dict[str, Any]:
     if callable(model):
         found = [cell for cell in cells_named_by(model) if not is_optimizer(cell)]
         with_parameters = [cell for cell in found if next(cell.get_parameters(), None) is not None]
-        return roots(with_parameters[0] if len(with_parameters) == 1 else with_parameters)
+        return root_models_by_path(with_parameters[0] if len(with_parameters) == 1 else with_parameters)
     for item in listed_models(model):
         if not isinstance(item, nn.Cell):
             raise MsprobeError(
@@ -96,7 +96,7 @@ class CellTree(BaseModuleTree[HeldTensor]):
     """The cells of the watched MindSpore models, with their parameters."""
 
     def __init__(self, model: object, recorder: OpRecorder) -> None:
-        super().__init__(roots(model), recorder)
+        super().__init__(root_models_by_path(model), recorder)
         self._recorder = recorder
         self._values = recorder.values
         self.results = CellResults(recorder)
@@ -109,7 +109,7 @@ class CellTree(BaseModuleTree[HeldTensor]):
             self._register(inner_path, cell, type(cell).__name__)
             for key, parameter in own_parameters(cell).items():
                 origin: Origin = "parameter" if parameter.requires_grad else "buffer"
-                entry = (origin, dotted(inner_path, key), parameter)
+                entry = (origin, join_module_path(inner_path, key), parameter)
                 self._values.names.setdefault(id(parameter.param_info), entry)
 
     def adopt(self, cell: Any) -> bool:
@@ -155,7 +155,7 @@ class CellTree(BaseModuleTree[HeldTensor]):
     def record(self, side: str, scope: Scope, helds: HeldTensors, outermost: bool) -> None:
         """Record what a cell is given, or what it returns inside a compiled graph."""
         recorder = self._recorder
-        name = dotted(scope.module, side)
+        name = join_module_path(scope.module, side)
         op = recorder.builder.trace.modules[scope.module]
         root = any(path == scope.module for path, _ in self._roots)
         if kind := self.results.kind_of(outermost=outermost and not scope.lane, root=root):

@@ -9,7 +9,7 @@ import mindspore as ms
 from pytest_msprobe.frameworks.autograd_calls import HiddenCall, HiddenSink
 from pytest_msprobe.frameworks.mindspore.environment import run_unwatched
 from pytest_msprobe.frameworks.mindspore.replay.call import Replay
-from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee, Snapshot, run
+from pytest_msprobe.frameworks.mindspore.replay.snapshot import Callee, Snapshot, run_snapshot
 from pytest_msprobe.judge.call.gradient_sums import is_chain_of_adds
 from pytest_msprobe.trace.records import Array, Op, Value
 
@@ -34,7 +34,7 @@ def check_sum(sink: HiddenSink, owner: Op, parts: Sequence[Array]) -> None:
         callee = Callee({"0": [None] * (len(parts) - 1), "1": None}, function=sum)
         arrays = {f"0.{n}": part for n, part in enumerate(parts[1:])} | {"1": parts[0]}
     snapshot = Snapshot("add", callee, arrays, (), owner.device)
-    results = run_unwatched(lambda: run(snapshot))
+    results = run_unwatched(lambda: run_snapshot(snapshot))
     if is_in_doubt(results["out"], parts):
         form = Value(parts[0].dtype.name, parts[0].shape)
         sink.check(

@@ -42,7 +42,7 @@ def patch_dispatch(recorder: OpRecorder, router: CallRouter) -> Iterator[None]:
     def under_our_mode(change: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a mode's ``__enter__`` or ``__exit__``, so that it acts below our mode on the stack."""
 
-        def changed(mode: object, *args: object) -> Any:
+        def change_mode_beneath_ours(mode: object, *args: object) -> Any:
             if not recorder.in_own_thread:
                 return change(mode, *args)
             if not recorder.inside_op:
@@ -53,7 +53,7 @@ def patch_dispatch(recorder: OpRecorder, router: CallRouter) -> Iterator[None]:
             finally:
                 stack.push(ours)
 
-        return changed
+        return change_mode_beneath_ours
 
     with ExitStack() as undo:
         undo.enter_context(patched(modes, "__enter__", under_our_mode(enter)))
@@ -99,19 +99,19 @@ def zeroed_memory(recorder: OpRecorder) -> Iterator[None]:
     golden.
     """
 
-    def zeroing(allocate: Callable[..., Any]) -> Callable[..., Any]:
-        def allocated(*args: Any, **kwargs: Any) -> Any:
+    def wrap_to_zero_fill(allocate: Callable[..., Any]) -> Callable[..., Any]:
+        def allocate_zeroed(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             tensor = allocate(*args, **kwargs)
-            recorder.run_guarded(host.clear, tensor)
+            recorder.run_guarded(host.fill_with_zeros, tensor)
             return tensor
 
-        return allocated
+        return allocate_zeroed
 
     with ExitStack() as stack:
         for name in private.ALLOCATORS:
-            stack.enter_context(patched(overloads, name, zeroing(getattr(overloads, name))))
-        stack.enter_context(patched(ms.Tensor, "new_empty", zeroing(ms.Tensor.new_empty)))
+            stack.enter_context(patched(overloads, name, wrap_to_zero_fill(getattr(overloads, name))))
+        stack.enter_context(patched(ms.Tensor, "new_empty", wrap_to_zero_fill(ms.Tensor.new_empty)))
         yield
 
 
@@ -237,21 +237,21 @@ def no_dropout(recorder: OpRecorder | None = None, *, unwatched: bool = False) -
     is patched too. A ``recorder`` is told each rate that was asked for.
     """
 
-    def note(rate: float, x: Any) -> None:
+    def report_dropout(rate: float, x: Any) -> None:
         if recorder is not None:
             recorder.run_guarded(recorder.note_dropout, rate, x)
 
     def without_rate(call: Any) -> Any:
         def dropout(primitive: Any, x: Any, p: float, *rest: Any) -> Any:
             # In some of them the next argument says whether it is training.
-            note(0.0 if rest and rest[0] is False else p, x)
+            report_dropout(0.0 if rest and rest[0] is False else p, x)
             return call(primitive, x, 0.0, *rest)
 
         return dropout
 
     def keeping_all(kind: Any, call: Any) -> Any:
         def dropout(primitive: Any, x: Any) -> Any:
-            note(1 - primitive.keep_prob, x)
+            report_dropout(1 - primitive.keep_prob, x)
             return call(kind(1.0), x)
 
         return dropout

@@ -54,9 +54,9 @@ class OpCall(Struct, eq=False):
 
         Given the gradients that went in and came out, the replay is of the backward pass.
         """
-        return None if self.callee is None else partial(self._replay, self.callee, grads or {}, results)
+        return None if self.callee is None else partial(self._build_replay, self.callee, grads or {}, results)
 
-    def _replay(self, callee: Callee, grads: HeldTensors, results: HeldTensors | None) -> Replay:
+    def _build_replay(self, callee: Callee, grads: HeldTensors, results: HeldTensors | None) -> Replay:
         arrays = {slot: held.array for slot, held in (self.inputs | grads).items()}
         answers = {slot: held.array for slot, held in (self.outputs if results is None else results).items()}
         saved = self.outputs["out"].array if results and "out" in self.outputs else None
@@ -215,7 +215,7 @@ class OpRecorder(BaseOpRecorder[HeldTensor]):
         """Queue an op. If ``keeps`` is set, the sink will be given the elements of ``helds``."""
         if not self.used:
             self.used = True
-            self.builder.trace.environment |= environment.describe()
+            self.builder.trace.environment |= environment.describe_machine()
         self._queue.append(
             _QueuedOp(op, call, lazy_replay if self.sink.replays else None, helds if keeps else ())
         )

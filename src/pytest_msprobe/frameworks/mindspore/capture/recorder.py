@@ -89,7 +89,7 @@ class MindSporeRecorder(BaseRecorder[HeldTensor]):
             stack.enter_context(environment.in_order())
             # Beside torch's recorder, msPTI may have been started already.
             if (stopwatch := recorder.stopwatch) and not stopwatch.wait and devices.current() == "npu":
-                stack.enter_context(mspti.monitoring(stopwatch, ms.runtime.synchronize))
+                stack.enter_context(mspti.time_npu_activity(stopwatch, ms.runtime.synchronize))
             stack.enter_context(interpose.patch_cells(router))
             if self._side_outputs:
                 cells = [cell for _, cell in self._cells.known()]
@@ -157,11 +157,11 @@ class MindSporeRecorder(BaseRecorder[HeldTensor]):
             return self._router.record(name, op, args, kwargs, function=op)
 
         if name in ("__getitem__", "getitem"):
-            sides.differentiated(sides.indexed, args, kwargs, cotangents)
+            sides.run_op_with_backward(sides.indexed, args, kwargs, cotangents)
         elif isinstance(op, ops.Primitive):
-            sides.differentiated(op, args, kwargs, cotangents)
+            sides.run_op_with_backward(op, args, kwargs, cotangents)
         else:
-            sides.differentiated(record_as_one_op, args, kwargs, cotangents)
+            sides.run_op_with_backward(record_as_one_op, args, kwargs, cotangents)
 
     def _is_tensor(self, value: object) -> bool:
         return host.is_numeric(value)
@@ -191,12 +191,12 @@ class MindSporeRecorder(BaseRecorder[HeldTensor]):
         inbox, number = place
         values = self._recorder.values
 
-        def record(grad: Tensor) -> None:
+        def record_gradient(grad: Tensor) -> None:
             self._backward.finish_running_group()
             held = values.value_of_sum(values.hold(host.read(grad)), inbox.parts.get(number, []))
             self._record_saved_gradient(name, scope, slot, held)
 
         def hook(grad: Tensor) -> None:
-            self._recorder.run_guarded(record, grad)
+            self._recorder.run_guarded(record_gradient, grad)
 
         self._undo.callback(tensor.register_hook(hook).remove)

@@ -94,7 +94,7 @@ class CallRouter:
             if begun and primitive:
                 self.end(begun, primitive.kind.results(result))
         except Exception as error:
-            self._raised(begun, error)
+            self._record_call_error(begun, error)
             raise
         return result
 
@@ -110,7 +110,7 @@ class CallRouter:
         settings = keep_prob, *private.next_kernel_seeds("unseeded dropout")
         return ms.ops.Dropout(*settings), "Dropout", (x, *settings)
 
-    def _raised(self, begun: BegunCall | None, error: Exception) -> None:
+    def _record_call_error(self, begun: BegunCall | None, error: Exception) -> None:
         if begun:
             self._recorder.run_guarded(self._recorder.raised, begun[0], error)
 
@@ -146,7 +146,7 @@ class CallRouter:
         call.op.arguments = primitives.arguments_as_json(arguments, native=kind.primitive != "Custom")
         call.updates = ("0",) if kind.updates else ()
         if not kind.random and self._recorder.replays:  # to run it again would move its generator on
-            template = nests.rebuild(primitive.operands, "", _without_tensors)
+            template = nests.map_leaves(primitive.operands, "", _without_tensors)
             parameters = tuple(slot for slot, tensor in tensors.items() if tensor.param_info is not None)
             call.callee = Callee(
                 template, dataclasses.replace(primitive, operands={}), parameters=parameters, unread=unread
@@ -183,7 +183,7 @@ class CallRouter:
         call = self._recorder.identify(name, self._recorder.scope())
         tensors = host.tensors_in(named, "")
         own = own or (parameters_of(cell) if cell is not None else {})
-        template = nests.rebuild(named, "", _without_tensors)
+        template = nests.map_leaves(named, "", _without_tensors)
         call.op.arguments = primitives.arguments_as_json(named, native=False)
         if cell is not None:
             call.op.arguments |= settings_of(cell)
@@ -241,7 +241,7 @@ class CallRouter:
             if begun:
                 self.end(begun, result)
         except Exception as error:
-            self._raised(begun, error)
+            self._record_call_error(begun, error)
             raise
         return result
 
@@ -272,14 +272,14 @@ class CallRouter:
         outermost = not recorder.scopes
         if is_optimizer(cell):
             return self.record(primitives.op_name(kind), run, args, kwargs, cell=cell)
-        scope = recorder.run_guarded(self._enter, cell, nests.by_name(args, kwargs))
+        scope = recorder.run_guarded(self._enter_cell, cell, nests.by_name(args, kwargs))
         try:
             if self._is_one_op(cell, scope is not None):
                 result = self.record(primitives.op_name(kind), run, args, kwargs, cell=cell)
             else:
                 result = run(*args, **kwargs)
             if scope is not None:
-                recorder.run_guarded(self._leave, cell, scope, result, outermost)
+                recorder.run_guarded(self._leave_cell, cell, scope, result, outermost)
         finally:
             if scope is not None:
                 recorder.scopes.pop()
@@ -294,7 +294,7 @@ class CallRouter:
             return False
         return bool(cell.has_bprop) or (not has_op_mode() and known and not private.children(cell))
 
-    def _enter(self, cell: Any, named: dict[str, Any]) -> Scope | None:
+    def _enter_cell(self, cell: Any, named: dict[str, Any]) -> Scope | None:
         """Open a cell's scope and record its inputs. Returns None if it is not in a watched model."""
         recorder = self._recorder
         cells = self._cells
@@ -310,14 +310,14 @@ class CallRouter:
         helds = {slot: self._value_of(tensor) for slot, tensor in given.items()}
         if wanted:
             cells.record("input", scope, helds, False)
-        args, kwargs = nests.split(named)
+        args, kwargs = nests.split_args_and_kwargs(named)
         cells.results.enter_module(scope, cell, tuple(args), kwargs)
         recorder.scopes.append(scope)
         if not has_op_mode():
             self._frames.append(CellFrame(scope, cell, list(helds.values())))
         return scope
 
-    def _leave(self, cell: Any, scope: Scope, result: object, outermost: bool) -> None:
+    def _leave_cell(self, cell: Any, scope: Scope, result: object, outermost: bool) -> None:
         helds = self._cells.leave(cell, scope, result, outermost)
         if len(self._frames) > 1:
             self._frames[-2].remember(helds.values())

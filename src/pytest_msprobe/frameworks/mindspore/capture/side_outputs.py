@@ -41,7 +41,7 @@ class SideOutputs(BaseSideOutputs[HeldTensor, _Outside]):
         self._attributes: dict[tuple[int, str, str], ContentKey] = {}
         super().__init__(recorder, cells)
 
-    def _content(self, tensor: Tensor) -> ContentKey:
+    def _read_content_key(self, tensor: Tensor) -> ContentKey:
         return self._values.content(host.read(tensor))
 
     def _attributes_of(self, path: str, cell: Any) -> Iterator[tuple[str, dict[str, Tensor]]]:
@@ -52,7 +52,7 @@ class SideOutputs(BaseSideOutputs[HeldTensor, _Outside]):
     def _remember_attributes(self, path: str, module: Any) -> None:
         for name, tensors in self._attributes_of(path, module):
             for slot, tensor in tensors.items():
-                self._attributes[id(module), name, slot] = self._content(tensor)
+                self._attributes[id(module), name, slot] = self._read_content_key(tensor)
 
     @contextmanager
     def watching_writes(self) -> Iterator[None]:
@@ -63,13 +63,13 @@ class SideOutputs(BaseSideOutputs[HeldTensor, _Outside]):
 
         def noting_writes(write: Any) -> Any:
             @wraps(write)
-            def method(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            def note_use_and_write(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
                 __tracebackhide__ = True
                 if self._recorder.listening:
                     self._recorder.run_guarded(self.note_use, tensor, True)
                 return write(tensor, *args, **kwargs)
 
-            return method
+            return note_use_and_write
 
         in_place = [name for name in dir(ms.Tensor) if name.endswith("_") and not name.startswith("_")]
         with ExitStack() as stack:
@@ -116,7 +116,7 @@ class SideOutputs(BaseSideOutputs[HeldTensor, _Outside]):
         if tensor is None or outside.content is None:
             return False
         before = outside.content
-        outside.content = self._content(tensor)
+        outside.content = self._read_content_key(tensor)
         written = outside.written
         outside.written = False
         return written or outside.content != before
@@ -131,7 +131,7 @@ class SideOutputs(BaseSideOutputs[HeldTensor, _Outside]):
                 changed = {}
                 for slot, tensor in tensors.items():
                     found.add(id(tensor))
-                    content = self._attributes[id(cell), name, slot] = self._content(tensor)
+                    content = self._attributes[id(cell), name, slot] = self._read_content_key(tensor)
                     if content != before.get((id(cell), name, slot)):
                         changed[slot] = tensor
                 if changed and self._builder.selection.in_step:

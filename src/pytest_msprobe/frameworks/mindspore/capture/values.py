@@ -47,14 +47,14 @@ class ValueTable:
         self.changed: dict[str, None] = {}  # the parameters that this step has written
         self.missed = False  # whether an op has been left out
 
-    def _dtype(self, array: Array) -> str:
+    def _cached_dtype_name(self, array: Array) -> str:
         if (name := self._dtypes.get(array.dtype)) is None:
             name = self._dtypes[array.dtype] = array.dtype.name  # cached, as NumPy is slow to work it out
         return name
 
     def content(self, array: Array) -> ContentKey:
         """Return the key by which these elements are recognised."""
-        return fingerprint.digest(fingerprint.flatten(array), self._dtype(array)), array.shape
+        return fingerprint.digest(fingerprint.flatten(array), self._cached_dtype_name(array)), array.shape
 
     def hold(self, array: Array, name: str = "") -> HeldTensor:
         """Take hold of an array's elements, without looking up their value.
@@ -76,7 +76,7 @@ class ValueTable:
     def add(self, held: HeldTensor, origin: Origin, parents: tuple[int, ...] = ()) -> HeldTensor:
         """Add a new value to the trace for these elements."""
         builder = self._builder
-        dtype = self._dtype(held.array)
+        dtype = self._cached_dtype_name(held.array)
         summary = None
         if builder.options.store != "structure":
             digest = held.content[0]

@@ -80,21 +80,23 @@ class CompiledCallRecorder:
         recorder = self._recorder
         if not recorder.listening:
             return run()
-        graph = recorder.run_guarded(self._describe, function, owner, [args, kwargs])
-        begun = graph and recorder.run_guarded(self._begin, graph, nests.by_name(tuple(args), kwargs))
+        graph = recorder.run_guarded(self._find_cells_and_parameters, function, owner, [args, kwargs])
+        begun = graph and recorder.run_guarded(
+            self._begin_graph_call, graph, nests.by_name(tuple(args), kwargs)
+        )
         with ExitStack() as stack:
             if graph and begun:
-                stack.enter_context(self._watching(graph))
+                stack.enter_context(self._start_probes_or_dump(graph))
             result = self._router.run_as_one_op(run, (), {})
         if graph and begun:
             executor.sync()
-            if recorder.run_guarded(self._end, graph, begun, result):
+            if recorder.run_guarded(self._record_graph_contents, graph, begun, result):
                 self._router.end(begun, result, partial(self._backward, graph, begun[0]))
             else:
                 self._router.end(begun, result)
         return result
 
-    def _describe(self, function: Any, owner: Any, arguments: object) -> _GraphCall:
+    def _find_cells_and_parameters(self, function: Any, owner: Any, arguments: object) -> _GraphCall:
         """Find the cells and parameters that a function may use: its owner's, those it names or is given."""
         cell = owner if isinstance(owner, nn.Cell) and function.__name__ == "construct" else None
         name = op_name(type(cell).__name__) if cell is not None else function.__name__
@@ -118,7 +120,7 @@ class CompiledCallRecorder:
         graph.cells = list({id(c): c for c in graph.cells}.values())
         return graph
 
-    def _begin(self, graph: _GraphCall, named: dict[str, Any]) -> BegunCall:
+    def _begin_graph_call(self, graph: _GraphCall, named: dict[str, Any]) -> BegunCall:
         function = None if graph.cell is not None else graph.function
         call, tensors, sources = self._router.begin(graph.name, named, function, graph.cell, graph.weights)
         if graph.cell is None and graph.weights:
@@ -128,7 +130,7 @@ class CompiledCallRecorder:
             call.inputs = {slot: self._values.look_up(tensor) for slot, tensor in tensors.items()}
         return call, tensors, sources
 
-    def _watching(self, graph: _GraphCall) -> AbstractContextManager[object]:
+    def _start_probes_or_dump(self, graph: _GraphCall) -> AbstractContextManager[object]:
         """Turn on the probes or the dump for this call. Leaving the returned context turns them off."""
         with ExitStack() as stack:
             if not self._recorder.options.dropout:
@@ -146,7 +148,7 @@ class CompiledCallRecorder:
                 stack.enter_context(self._probes.inserted(graph.cells, hooked))
             return stack.pop_all()
 
-    def _end(self, graph: _GraphCall, begun: BegunCall, result: Any) -> bool:
+    def _record_graph_contents(self, graph: _GraphCall, begun: BegunCall, result: Any) -> bool:
         """Record what ran inside the call. Returns False if nothing showed, and it is to be one op."""
         call, tensors, _ = begun
         if self._kernels:

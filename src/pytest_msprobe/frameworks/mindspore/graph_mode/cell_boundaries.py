@@ -98,7 +98,7 @@ class CellBoundaryRecorder:
         """
         self._weights = weights
         self._calls = []
-        parents = self._parents(visits)
+        parents = self._find_parent_indices(visits)
         frames: dict[int, CellFrame] = {}
 
         def frame_of(index: int | None) -> CellFrame:
@@ -128,7 +128,7 @@ class CellBoundaryRecorder:
         self._weights = {}
         self._calls = None
 
-    def _parents(self, visits: Sequence[CellVisit]) -> list[int | None]:
+    def _find_parent_indices(self, visits: Sequence[CellVisit]) -> list[int | None]:
         """Return the index of each visit's parent.
 
         Cells report when they end, so a cell's parent is the next one to report that contains it.

@@ -61,14 +61,14 @@ class KernelDump:
         self._graphs: dict[str, dict[str, list[list[SourceLine]]]] = {}
 
     def start(self) -> None:
-        self._clear()
+        self._delete_dumped_files()
         private.set_dump_step(dump_settings.DUMPED_STEP)
 
     def stop(self) -> None:
         private.set_dump_step(0)
-        self._clear()
+        self._delete_dumped_files()
 
-    def _clear(self) -> None:
+    def _delete_dumped_files(self) -> None:
         for folder in self._folder.glob("rank_*/net"):
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -90,10 +90,10 @@ class KernelDump:
                 kernel = DumpedKernel(kind, name, graph=file.parent.parent.name)
                 running[file.parent, name] = kernel
                 kernels.append(kernel)
-            if (array := _load(file, dtype)) is not None:
+            if (array := _load_dumped_tensor(file, dtype)) is not None:
                 getattr(kernel, f"{side}s")[int(slot)] = array
         self._add_lines(kernels)
-        self._clear()
+        self._delete_dumped_files()
         return kernels
 
     def _add_lines(self, kernels: list[DumpedKernel]) -> None:
@@ -136,7 +136,7 @@ def _split_number(name: str) -> tuple[str, int]:
     return (stem, int(number)) if number.isdecimal() else (name, 0)
 
 
-def _load(file: Path, dtype_in_name: str | None) -> Array | None:
+def _load_dumped_tensor(file: Path, dtype_in_name: str | None) -> Array | None:
     """Load a dumped tensor in the dtype that its file's name gives. Returns None if it is not numeric."""
     array: Array = np.load(file, allow_pickle=False)
     name = dtypes.canonical_dtype(dtype_in_name or array.dtype.name)

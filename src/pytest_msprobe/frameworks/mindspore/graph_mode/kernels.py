@@ -93,7 +93,7 @@ class KernelRecorder:
         for held in given.values():
             self._values.expose(held)
         for kernel, path in zip(kernels, self._cells_of(kernels), strict=True):
-            self._record(kernel, path, not required or kernel.name.startswith("Gradients"))
+            self._record_kernel(kernel, path, not required or kernel.name.startswith("Gradients"))
 
     def _cells_of(self, kernels: list[DumpedKernel]) -> list[str | None]:
         """Return the path of each kernel's cell, where its name or its lines tell. Drops doubtful lines.
@@ -149,7 +149,7 @@ class KernelRecorder:
                     cells.append(path)
         return cells_by_lines
 
-    def _record(self, kernel: DumpedKernel, path: str | None, backward: bool) -> None:
+    def _record_kernel(self, kernel: DumpedKernel, path: str | None, backward: bool) -> None:
         """Record one kernel as an op of the cell at ``path``."""
         recorder = self._recorder
         inputs, numbers = self._split_inputs(kernel)
@@ -161,7 +161,9 @@ class KernelRecorder:
         forward = _GRADIENT_OF.search(kernel.name)
         name = op_name(forward[1] if forward else kernel.kind)
         suffix = f".backward/{kernel.kind}" if backward else ""
-        call = recorder.identify(name, self._scope(kernel, path, related), self._location(kernel), suffix)
+        call = recorder.identify(
+            name, self._choose_kernel_scope(kernel, path, related), self._user_source_line(kernel), suffix
+        )
         if not call.watched or (backward and recorder.options.phase == "forward"):
             return
         call.inputs = inputs
@@ -169,8 +171,8 @@ class KernelRecorder:
         call.op.phase = "backward" if backward else "forward"
         call.op.arguments = primitives.arguments_as_json(numbers, native=True)
         call.op.partial = len(inputs) + len(numbers) < len(kernel.inputs)
-        call.callee = _callee(kernel, inputs, numbers)
-        recorder.conclude(call, self._outputs(kernel))
+        call.callee = _rebuild_primitive(kernel, inputs, numbers)
+        recorder.conclude(call, self._select_recorded_outputs(kernel))
         for held in (*inputs.values(), *call.outputs.values()):
             self._touched.setdefault(held.value, []).append(OpCall(call.op, watched=True))
 
@@ -190,12 +192,12 @@ class KernelRecorder:
                 tensors[str(slot)] = values.add(held, "input" if array.size == 1 else "unwatched")
         return tensors, numbers
 
-    def _location(self, kernel: DumpedKernel) -> str:
+    def _user_source_line(self, kernel: DumpedKernel) -> str:
         """Return the innermost line behind the kernel that is not MindSpore's own."""
         lines = [line for line in kernel.lines if not Path(line.file).is_relative_to(_MINDSPORE)]
         return f"{portable_path(Path(lines[-1].file), self._root)}:{lines[-1].number}" if lines else ""
 
-    def _outputs(self, kernel: DumpedKernel) -> HeldTensors:
+    def _select_recorded_outputs(self, kernel: DumpedKernel) -> HeldTensors:
         """Return the outputs to record by slot, and remember the others as workspace."""
         arrays = [array for _, array in sorted(kernel.outputs.items())]
         results = kind_of(kernel.kind).results(arrays[0] if len(arrays) == 1 else arrays)
@@ -226,7 +228,7 @@ class KernelRecorder:
                 return max(reversed(ahead), key=lambda call: own.count(call.op.name))
         return self._touched.get(distinctive[0].value, [None])[-1] if distinctive else None
 
-    def _scope(self, kernel: DumpedKernel, path: str | None, related: OpCall | None) -> Scope:
+    def _choose_kernel_scope(self, kernel: DumpedKernel, path: str | None, related: OpCall | None) -> Scope:
         """Return the scope of the kernel's own cell, or else of the related call, or else of the graph."""
         outer = self._recorder.scope()
         outer = Scope(outer.module, outer.call, outer.step)
@@ -242,7 +244,7 @@ def _lines_to_cell(kernel: DumpedKernel) -> tuple[SourceLine, ...]:
     return kernel.lines[: max((n + 1 for n, line in enumerate(kernel.lines) if line.opens_cell), default=0)]
 
 
-def _callee(kernel: DumpedKernel, inputs: HeldTensors, numbers: dict[str, Any]) -> Callee | None:
+def _rebuild_primitive(kernel: DumpedKernel, inputs: HeldTensors, numbers: dict[str, Any]) -> Callee | None:
     """Rebuild a kernel's primitive for a rerun, or return None if the dump does not hold enough.
 
     The dump leaves out empty tuples, and the settings of the older primitives.

@@ -170,7 +170,9 @@ class Probes:
         grads = []
         seen = set()
         for (kind, number, count, only_tensors, single, *forms), arrays in self._reports:
-            helds = [self._values.hold(_restored(*pair)) for pair in zip(arrays, forms, strict=True)]
+            helds = [
+                self._values.hold(_restore_dtype_and_shape(*pair)) for pair in zip(arrays, forms, strict=True)
+            ]
             key = (kind, number, count, *(held.content for held in helds))
             if key in seen:
                 continue
@@ -185,7 +187,7 @@ class Probes:
         return visits, grads
 
 
-def _restored(array: Array, form: int) -> Array:
+def _restore_dtype_and_shape(array: Array, form: int) -> Array:
     """Undo what ``_report`` did to a tensor so that the kernel could take it."""
     scalar, narrow = divmod(form, 2)
     array = array.reshape(()) if scalar else array
@@ -209,10 +211,10 @@ def _with_probe(cell: Any, probe: Callable[..., Any]) -> Iterator[None]:
     def construct(self, *args, **kwargs):  # type: ignore[no-untyped-def]
         return probe(args, tuple(kwargs.values()), original(*args, **kwargs))
 
-    def absent(_: object) -> None:
+    def raise_no_bprop(_: object) -> None:
         raise AttributeError("bprop")
 
-    members = {"construct": construct, "bprop": property(absent), "__module__": kind.__module__}
+    members = {"construct": construct, "bprop": property(raise_no_bprop), "__module__": kind.__module__}
     object.__setattr__(cell, "__class__", type(kind.__name__, (kind,), members))
     state["has_bprop"] = False
     try:

@@ -12,7 +12,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.mindspore.environment import run_unwatched
 from pytest_msprobe.frameworks.mindspore.replay import source_code
 from pytest_msprobe.frameworks.mindspore.replay.rerun import BaselineRerun, with_settings
-from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run
+from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run_snapshot
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import CannotReplay
 from pytest_msprobe.judge.skips import Skip
@@ -69,12 +69,12 @@ class Replay:
         """
         original = self._snapshot
         arrays = {s: a for s, a in sample.values.items() if not is_gradient_slot(s)}
-        given = nests.rebuild(_resizable_arguments(original), "", sample.sizes.get)
+        given = nests.map_leaves(_resizable_arguments(original), "", sample.sizes.get)
         snapshot = dataclasses.replace(with_settings(original, given), arrays=arrays, wanted=())
         # The baseline goes first: where it raises for an index out of range, a device may be lost for good.
         BaselineRerun(snapshot, {}, baseline).redo("precise")
         try:
-            results = run(snapshot)
+            results = run_snapshot(snapshot)
             if original.wanted:
                 for output in original.grads:
                     grad = sample.values[gradient_slot(output)]
@@ -82,7 +82,7 @@ class Replay:
                         grad = np.take(grad, np.arange(size), axis, mode="wrap")
                     arrays[gradient_slot(output)] = grad
                 snapshot = dataclasses.replace(snapshot, wanted=original.wanted, saved=results.get("out"))
-                results = run(snapshot)
+                results = run_snapshot(snapshot)
         except Exception as error:
             raise CannotReplay(Skip.OP_RAISED, type(error).__name__) from None
         return Replay(snapshot, results)

@@ -14,7 +14,7 @@ from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.mindspore import devices, host
 from pytest_msprobe.frameworks.mindspore.environment import run_unwatched
 from pytest_msprobe.frameworks.mindspore.references import built_in_references
-from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run, run_reference
+from pytest_msprobe.frameworks.mindspore.replay.snapshot import Arrays, Snapshot, run_reference, run_snapshot
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.judge.call.replay import CannotReplay, OutputPart, Way
 from pytest_msprobe.judge.skips import Skip, SkipReason
@@ -96,7 +96,7 @@ class BaselineRerun:
         reference = None if on_device else self._user_reference or self._built_in
         try:
             if on_device:
-                return run_unwatched(lambda: run(_with_inputs(snapshot, inputs, None)))
+                return run_unwatched(lambda: run_snapshot(_with_inputs(snapshot, inputs, None)))
             if way == "own" and self.independent:
                 return self._in_own_dtypes(inputs)
             if way == "scalars":
@@ -127,11 +127,11 @@ class BaselineRerun:
         if snapshot.callee.function is None or snapshot.wanted or self._user_reference:
             return self._on_baseline(snapshot)
 
-        def uncast() -> Arrays:
+        def run_uncast_on_baseline() -> Arrays:
             with devices.on(self._baseline_device), _keep_float64_mode():
-                return run(snapshot)
+                return run_snapshot(snapshot)
 
-        return run_unwatched(uncast)
+        return run_unwatched(run_uncast_on_baseline)
 
     def _in_widest_dtype(self, inputs: Arrays) -> Arrays:
         """Run in float64, or in float32 if the baseline has no float64 kernel for the op."""
@@ -175,7 +175,7 @@ class BaselineRerun:
 
         def with_mindspore() -> Arrays:
             with devices.on(self._baseline_device):
-                return run(snapshot, self._user_reference)
+                return run_snapshot(snapshot, self._user_reference)
 
         return run_unwatched(with_mindspore)
 
@@ -227,18 +227,18 @@ def _with_settings_as_keywords(snapshot: Snapshot) -> Snapshot:
 def _with_inputs(snapshot: Snapshot, inputs: Arrays, floats: type[np.generic] | None) -> Snapshot:
     """Return the snapshot with some arrays replaced, and with its floats converted to ``floats`` if given."""
 
-    def converted(array: Array, like: Array) -> Array:
+    def cast_like(array: Array, like: Array) -> Array:
         dtype = like.dtype if floats is None or not host.is_float_array(like) else np.dtype(floats)
         with np.errstate(all="ignore"):
             return np.asarray(array).astype(
                 np.result_type(dtype, np.complex64) if like.dtype.kind == "c" else dtype
             )
 
-    arrays = {slot: converted(inputs.get(slot, array), array) for slot, array in snapshot.arrays.items()}
+    arrays = {slot: cast_like(inputs.get(slot, array), array) for slot, array in snapshot.arrays.items()}
     unread = {}
     for slot, (shape, dtype) in snapshot.callee.unread.items():
         blank = np.zeros((), dtype)
-        unread[slot] = shape, converted(blank, blank).dtype.name
+        unread[slot] = shape, cast_like(blank, blank).dtype.name
     return dataclasses.replace(
         snapshot, arrays=arrays, callee=dataclasses.replace(snapshot.callee, unread=unread)
     )
@@ -250,10 +250,10 @@ def _with_rounded_scalars(snapshot: Snapshot) -> Snapshot:
         (array.dtype for array in snapshot.arrays.values() if host.is_float_array(array)), np.dtype("f")
     )
 
-    def rounded(_: str, leaf: Any) -> Any:
+    def round_float_to_dtype(_: str, leaf: Any) -> Any:
         return float(np.asarray(leaf).astype(dtype).real) if isinstance(leaf, float) else leaf
 
-    arguments = nests.rebuild(snapshot.callee.arguments, "", rounded)
+    arguments = nests.map_leaves(snapshot.callee.arguments, "", round_float_to_dtype)
     return dataclasses.replace(snapshot, callee=dataclasses.replace(snapshot.callee, arguments=arguments))
 
 

@@ -71,25 +71,25 @@ class Snapshot:
 
     def filled(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Return the call's positional and keyword arguments, with these tensors in their slots."""
-        args, kwargs = nests.split(nests.rebuild(self.callee.arguments, "", tensors.get))
+        args, kwargs = nests.split_args_and_kwargs(nests.map_leaves(self.callee.arguments, "", tensors.get))
         if self.callee.cell is not None and "gradients" in kwargs:  # an optimizer's first argument
             args.insert(0, kwargs.pop("gradients"))
         return args, kwargs
 
 
-def run(snapshot: Snapshot, function: Callable[..., Any] | None = None) -> dict[str, Array]:
+def run_snapshot(snapshot: Snapshot, function: Callable[..., Any] | None = None) -> dict[str, Array]:
     """Run the call with MindSpore, in the arrays' own dtypes, and return its results by slot.
 
     ``function`` takes the callee's place. Call this within ``run_unrecorded``.
     """
     try:
-        return _run(snapshot, function)
+        return _run_forward_or_backward(snapshot, function)
     except Exception:
         executor.clear_res()  # or the next pass would go on with this one's graph
         raise
 
 
-def _run(snapshot: Snapshot, function: Callable[..., Any] | None) -> dict[str, Array]:
+def _run_forward_or_backward(snapshot: Snapshot, function: Callable[..., Any] | None) -> dict[str, Array]:
     """Run the forward call, or if gradients are wanted, the forward call and its backward pass."""
     callee = snapshot.callee
     operands = snapshot.operands
@@ -97,7 +97,7 @@ def _run(snapshot: Snapshot, function: Callable[..., Any] | None) -> dict[str, A
     tensors = {slot: host.tensor(array) for slot, array in operands.items()}
     for slot in (*callee.own, *(slot for slot in callee.parameters if slot not in differentiated)):
         tensors[slot] = ms.Parameter(tensors[slot], name=slot, requires_grad=slot in differentiated)
-    call = function or _callable(callee, tensors)
+    call = function or _build_callable(callee, tensors)
     # ``ms.vjp`` takes the arguments to differentiate by apart from a cell's own weights.
     arguments = [slot for slot in differentiated if slot not in callee.own]
     weights = [slot for slot in differentiated if slot in callee.own]
@@ -122,7 +122,7 @@ def _run(snapshot: Snapshot, function: Callable[..., Any] | None) -> dict[str, A
     return _read_all(dict(zip(map(gradient_slot, arguments + weights), grads, strict=True)))
 
 
-def _callable(callee: Callee, tensors: Mapping[str, Tensor]) -> Any:
+def _build_callable(callee: Callee, tensors: Mapping[str, Tensor]) -> Any:
     """Return what to call. A cell is copied, with ``tensors`` in the place of its parameters."""
     if callee.cell is not None:
         return copies.copy_cell(callee.cell, {id(old): tensors[slot] for slot, old in callee.own.items()})
@@ -165,14 +165,14 @@ def run_reference(snapshot: Snapshot, reference: Callable[..., Any]) -> dict[str
         result = reference(*args, **settings)
         return result if isinstance(result, dict) else dict(nests.leaves(result, "out"))
 
-    def weighted(given: list[Array]) -> Any:
+    def sum_weighted_outputs(given: list[Array]) -> Any:
         """The gradient of this sum is what the backward pass gives for the incoming gradients."""
         found = outputs(given)
         return sum(anp.sum(found[slot] * weight) for slot, weight in snapshot.grads.items())
 
     if not differentiated:
         return {slot: np.asarray(getval(array)) for slot, array in outputs([]).items()}
-    grads = grad(weighted)([operands[slot] for slot in differentiated])
+    grads = grad(sum_weighted_outputs)([operands[slot] for slot in differentiated])
     return {
         gradient_slot(s): np.asarray(g, operands[s].dtype) for s, g in zip(differentiated, grads, strict=True)
     }

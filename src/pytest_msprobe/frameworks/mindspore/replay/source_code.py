@@ -14,7 +14,7 @@ from pytest_msprobe.frameworks.mindspore.replay.snapshot import Snapshot
 from pytest_msprobe.frameworks.protocol import Baseline
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
-from pytest_msprobe.repro.literals import literal
+from pytest_msprobe.repro.literals import value_to_source
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import argument_slot, forward_slot, gradient_slot, is_written_slot
@@ -52,7 +52,7 @@ def write_case(snapshot: Snapshot, slot: str, root: Path, baseline: Baseline | N
 
     native = callee.primitive is not None
     sources = {key: _argument_source(value, key, names, native) for key, value in callee.arguments.items()}
-    call = f"op({', '.join(spelling.argument(key, source) for key, source in sources.items())})"
+    call = f"op({', '.join(spelling.spell_argument(key, source) for key, source in sources.items())})"
     body = list(preamble)
     for name in arrays:
         body.append(load_line(name, as_parameter=name in callee.parameters and name not in differentiated))
@@ -110,7 +110,7 @@ def _gradient_lines(snapshot: Snapshot, slot: str, names: Mapping[str, str], cal
 
 def _fuzz_arguments(sources: Mapping[str, str]) -> list[str]:
     """Return the op's arguments as ``msprobe.fuzz`` takes them, with the keywords gathered in ``kwargs=``."""
-    args, kwargs = nests.split(sources)
+    args, kwargs = nests.split_args_and_kwargs(sources)
     if kwargs:
         entries = ", ".join(f"{key!r}: {source}" for key, source in kwargs.items())
         args.append(f"kwargs={{{entries}}}")
@@ -148,7 +148,9 @@ def _op_source(snapshot: Snapshot, root: Path) -> tuple[str, list[str], Path | N
     if (primitive := callee.primitive) is not None:
         if primitive.kind.spelling is None or primitive.kind.primitive == "Custom":
             raise NoRepro("it is a custom primitive, which cannot be written down without the model's code")
-        settings = [spelling.argument(k, _argument_source(v, k, {})) for k, v in primitive.settings.items()]
+        settings = [
+            spelling.spell_argument(k, _argument_source(v, k, {})) for k, v in primitive.settings.items()
+        ]
         return f"{primitive.kind.spelling}({', '.join(settings)})", [], None
     if snapshot.name == "getitem":
         return "ms.Tensor.__getitem__", [], None
@@ -170,4 +172,4 @@ def _argument_source(value: Any, slot: str, names: Mapping[str, str], native: bo
             )
         return None
 
-    return literal(value, slot, names, mindspore_literal)
+    return value_to_source(value, slot, names, mindspore_literal)

@@ -79,7 +79,7 @@ class MindSporeObservedTraining(MindSporeTrainingState):
     def _update_settings(self, optimizer: Any) -> list[UpdateSettings]:
         """Return the settings for each of an optimizer's parameters, in its own order."""
 
-        def number(value: Any, default: float = 0.0) -> float:
+        def setting_as_float(value: Any, default: float = 0.0) -> float:
             value = self._current_value(optimizer, value)
             array = self.read(value)
             value = value if array is None or array.size != 1 else array.item()
@@ -88,17 +88,19 @@ class MindSporeObservedTraining(MindSporeTrainingState):
         if groups := getattr(optimizer, "param_groups", None):
             own = {
                 id(parameter): UpdateSettings(
-                    number(g.get("lr")), number(g.get("weight_decay")), number(g.get("eps"), 1e-8)
+                    setting_as_float(g.get("lr")),
+                    setting_as_float(g.get("weight_decay")),
+                    setting_as_float(g.get("eps"), 1e-8),
                 )
                 for g in groups
                 for parameter in g["params"]
             }
             return [own[id(parameter)] for parameter in optimizer.parameters]
-        epsilon = number(getattr(optimizer, "eps", None), 1e-8)
+        epsilon = setting_as_float(getattr(optimizer, "eps", None), 1e-8)
         rate = optimizer.learning_rate
         if optimizer.is_group_lr:
-            return [UpdateSettings(number(own), epsilon=epsilon) for own in rate]
-        return [UpdateSettings(number(rate), epsilon=epsilon)] * len(optimizer.parameters)
+            return [UpdateSettings(setting_as_float(own), epsilon=epsilon) for own in rate]
+        return [UpdateSettings(setting_as_float(rate), epsilon=epsilon)] * len(optimizer.parameters)
 
     @contextmanager
     def reporting_to(
@@ -111,9 +113,9 @@ class MindSporeObservedTraining(MindSporeTrainingState):
             for kind in {type(optimizer) for optimizer in self._optimizers.values()}:
                 stack.enter_context(self._after_updates(observer, kind))
             if calls:
-                stack.enter_context(self._calls(observer))
+                stack.enter_context(self._patch_cell_calls(observer))
             if passes:
-                stack.enter_context(self._passes(observer))
+                stack.enter_context(self._patch_backward_passes(observer))
             yield
 
     def _after_updates(self, observer: Observer, kind: Any) -> AbstractContextManager[None]:
@@ -132,7 +134,7 @@ class MindSporeObservedTraining(MindSporeTrainingState):
 
         return patched(kind, "__call__", on_call)
 
-    def _calls(self, observer: Observer) -> AbstractContextManager[None]:
+    def _patch_cell_calls(self, observer: Observer) -> AbstractContextManager[None]:
         """Return a patch that tells the observer when each of the model's cells is entered and left."""
         original = nn.Cell.__call__
 
@@ -152,14 +154,14 @@ class MindSporeObservedTraining(MindSporeTrainingState):
 
         return patched(nn.Cell, "__call__", on_call)
 
-    def _passes(self, observer: Observer) -> AbstractContextManager[None]:
+    def _patch_backward_passes(self, observer: Observer) -> AbstractContextManager[None]:
         """Return a patch that gives the observer the parameters' gradients after each backward pass.
 
         Hooks on parameters would be compiled into graphs, so gradients are read as they are returned.
         """
         original = executor.grad
 
-        def grad(function: Any, operation: Any, weights: Any, *rest: Any) -> Any:
+        def run_and_report_gradients(function: Any, operation: Any, weights: Any, *rest: Any) -> Any:
             """Run a backward pass, and report the gradient of each of the model's parameters in it."""
             __tracebackhide__ = True
             result = original(function, operation, weights, *rest)
@@ -174,4 +176,4 @@ class MindSporeObservedTraining(MindSporeTrainingState):
                         observer.arrived(names[id(parameter)], gradient)
             return result
 
-        return patched(executor, "grad", grad)
+        return patched(executor, "grad", run_and_report_gradients)

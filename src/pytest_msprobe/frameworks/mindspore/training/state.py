@@ -13,7 +13,7 @@ from mindspore import nn
 
 from pytest_msprobe.frameworks import optimizers
 from pytest_msprobe.frameworks.mindspore import environment, host
-from pytest_msprobe.frameworks.mindspore.capture.cells import is_optimizer, roots, settings_of
+from pytest_msprobe.frameworks.mindspore.capture.cells import is_optimizer, root_models_by_path, settings_of
 from pytest_msprobe.frameworks.mindspore.copies import cells_in, own_parameters
 from pytest_msprobe.frameworks.mindspore.host import Tensor
 from pytest_msprobe.frameworks.mindspore.private import executor
@@ -56,7 +56,7 @@ class MindSporeTrainingState:
     """A MindSpore model and its optimizers. ``frameworks/protocol.py`` describes the methods."""
 
     def __init__(self, model: object, optimizer: object) -> None:
-        self._roots = roots(model)
+        self._roots = root_models_by_path(model)
         self._optimizers = optimizers.name_optimizers(
             optimizers.as_list(optimizer), is_optimizer, "MindSpore"
         )
@@ -110,7 +110,9 @@ class MindSporeTrainingState:
         return found
 
     def settings(self) -> dict[str, dict[str, Any]]:
-        return {name: self._settings(optimizer) for name, optimizer in self._optimizers.items()}
+        return {
+            name: self._read_optimizer_settings(optimizer) for name, optimizer in self._optimizers.items()
+        }
 
     def _current_value(self, optimizer: Any, value: Any) -> Any:
         """Return a setting's value for the coming update. It may be a schedule, or a list of them."""
@@ -124,7 +126,7 @@ class MindSporeTrainingState:
         except (IndexError, RuntimeError, ValueError):  # a list of rates has run out
             return None
 
-    def _settings(self, optimizer: Any) -> dict[str, Any]:
+    def _read_optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
         """Return the settings that change this optimizer's result, as JSON can hold them."""
         given = {key: getattr(optimizer, key, None) for key in ("learning_rate", "weight_decay")}
         for number, group in enumerate(getattr(optimizer, "param_groups", ())):
@@ -150,7 +152,7 @@ class MindSporeTrainingState:
         """
         own = {id(optimizer) for optimizer in self._optimizers.values()}
 
-        def announcing(kind: Any) -> Callable[..., Any]:
+        def make_announcing_call(kind: Any) -> Callable[..., Any]:
             """Make the ``__call__`` that stands in for that of this class of optimizers."""
             own_call = vars(kind).get("__call__")
 
@@ -168,7 +170,7 @@ class MindSporeTrainingState:
 
         with ExitStack() as stack:
             for kind in {type(optimizer) for optimizer in self._optimizers.values()}:
-                stack.enter_context(patched(kind, "__call__", announcing(kind)))
+                stack.enter_context(patched(kind, "__call__", make_announcing_call(kind)))
             yield
 
     @contextmanager
@@ -191,7 +193,7 @@ class MindSporeTrainingState:
             updates = is_optimizer(cell) and (not only_named or cell in self._optimizers.values())
             nested = bool(inside_update)
             if updates:
-                self._announce(listener, cell, _first_argument(args, kwargs), nested)
+                self._announce_optimizer_step(listener, cell, _first_argument(args, kwargs), nested)
             outermost = _is_model(cell)
             if outermost:
                 if adopts and cell not in self._roots.values():
@@ -215,7 +217,9 @@ class MindSporeTrainingState:
         with patched(nn.Cell, "__call__", on_call):
             yield
 
-    def _announce(self, listener: UpdateListener, optimizer: Any, grads: object, nested: bool) -> None:
+    def _announce_optimizer_step(
+        self, listener: UpdateListener, optimizer: Any, grads: object, nested: bool
+    ) -> None:
         """Tell the listener that an optimizer is about to step. ``nested`` says that it is inside another."""
         with self.unseen():
             name = optimizers.register_optimizer(self._optimizers, optimizer, _group_numbers)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_msprobe.frameworks.nests import HARMLESS_TEXT, hashed, key_of, leaves, rebuild
+from pytest_msprobe.frameworks.nests import HARMLESS_TEXT, hash_private_text, key_of, leaves, map_leaves
 from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.catalog import OpDescription
 
@@ -48,12 +48,12 @@ def tensors_in(value: Any, slot: str, objects: int = 0) -> dict[str, torch.Tenso
     return {name: leaf for name, leaf in leaves(value, slot, objects) if isinstance(leaf, torch.Tensor)}
 
 
-def separate(named: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+def separate_tensors(named: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """Split a call's arguments into its tensors, by slot, and a copy with None in their places."""
     tensors: dict[str, torch.Tensor] = {}
     rest: dict[str, Any] = {}
 
-    def take(slot: str, leaf: Any) -> Any:
+    def take_out_tensor(slot: str, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             tensors[slot] = leaf
             return None
@@ -67,7 +67,7 @@ def separate(named: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], dict[st
         elif kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, value))):
             rest[key] = value
         else:
-            rest[key] = rebuild(value, key, take)
+            rest[key] = map_leaves(value, key, take_out_tensor)
     return tensors, rest
 
 
@@ -118,7 +118,7 @@ def may_be_private(leaf: object, native: bool) -> bool:
     return isinstance(leaf, str) and not (native or is_device(leaf) or HARMLESS_TEXT.fullmatch(leaf))
 
 
-def literals(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
+def non_tensors_to_json(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
     """Return the arguments that are not tensors, as JSON.
 
     Devices are left out, since one golden serves several devices.
@@ -130,7 +130,7 @@ def literals(arguments: Mapping[str, Any], native: bool) -> dict[str, Any]:
         if type(value) in _AS_THEY_ARE:
             found[key] = value
         elif type(value) in ATOMS or not _all_tensors(value):
-            found[key] = _literal(value, native)
+            found[key] = _argument_to_json(value, native)
     return dict(sorted(found.items())) if len(found) > 1 else found
 
 
@@ -141,19 +141,19 @@ def _all_tensors(value: Any) -> bool:
     return bool(value) and type(value[0]) not in ATOMS and all(isinstance(v, torch.Tensor) for v in value)
 
 
-def _literal(value: Any, native: bool) -> Any:
+def _argument_to_json(value: Any, native: bool) -> Any:
     """Write one argument as JSON. What JSON cannot hold becomes text in angle brackets, or a hash."""
     kind = type(value)
     if kind in _AS_THEY_ARE or (kind is float and math.isfinite(value)):
         return value
     if isinstance(value, (list, tuple)):
-        items = [item if type(item) is int else _literal(item, native) for item in value]
-        return items if len(items) <= _LONGEST_LIST else hashed(repr(items))
+        items = [item if type(item) is int else _argument_to_json(item, native) for item in value]
+        return items if len(items) <= _LONGEST_LIST else hash_private_text(repr(items))
     if kind is torch.dtype or kind is EllipsisType:
         return f"<{value}>"
     if kind is slice:
         start, stop, step = (
-            "" if x is None else _literal(x, native) for x in (value.start, value.stop, value.step)
+            "" if x is None else _argument_to_json(x, native) for x in (value.start, value.stop, value.step)
         )
         return f"<{start}:{stop}:{step}>"
     return _uncommon_literal(value, native)
@@ -168,13 +168,15 @@ def _uncommon_literal(value: Any, native: bool) -> Any:
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, str):
-        return hashed(value) if may_be_private(value, native) else str(value)
+        return hash_private_text(value) if may_be_private(value, native) else str(value)
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int):
         return int(value)
     if isinstance(value, dict):
-        return hashed(repr([(key_of(k, n), _literal(v, native)) for n, (k, v) in enumerate(value.items())]))
+        return hash_private_text(
+            repr([(key_of(k, n), _argument_to_json(v, native)) for n, (k, v) in enumerate(value.items())])
+        )
     if isinstance(value, (complex, range, *CONSTANTS)):
         return f"<{value}>"
     return "<tensor>" if isinstance(value, torch.Tensor) else f"<{type(value).__name__}>"

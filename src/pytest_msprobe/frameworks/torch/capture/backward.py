@@ -162,7 +162,7 @@ class BackwardRecorder:
             return
         group = NodeGroup(call.op, call.index, call.snapshot, call.keeps)
         self._hook_nodes(group, entries, sources, created)
-        self._track(group)
+        self._track_group_weakly(group)
         if (snapshot := group.snapshot) is not None:
             if not call.function.linear:  # the gradients of a linear op do not depend on its inputs
                 for slot, tensor in snapshot.tensors.items():
@@ -212,7 +212,7 @@ class BackwardRecorder:
                 exits.append((position, gradient_slot(argument), inbox, number))
                 if inbox.unhooked_in:
                     self._hook_entry(target, inbox.unhooked_in, inbox, {})
-            self._hook(node, group, entries.get(node, {}), exits)
+            self._hook_node_into_group(node, group, entries.get(node, {}), exits)
 
     def adopt(self, roots: Collection[torch.Tensor]) -> None:
         """Give an op of its own to each node that no recorded call created."""
@@ -221,7 +221,7 @@ class BackwardRecorder:
                 self.inbox(root.grad_fn).outer.pop(root.output_nr, None)
         for node, edges in walk_graph(roots):
             if type(node) is not private.LeafNode and not self.inbox(node).owned:
-                self._adopt(node, edges)
+                self._hook_unowned_node(node, edges)
 
     def find_leaves(self, roots: Collection[torch.Tensor]) -> None:
         """Give an inbox to every leaf that the roots depend on.
@@ -232,7 +232,7 @@ class BackwardRecorder:
             if type(node) is private.LeafNode:
                 self._leaf_inbox(node.variable)
 
-    def _adopt(self, node: Any, edges: Iterable[Edge]) -> None:
+    def _hook_unowned_node(self, node: Any, edges: Iterable[Edge]) -> None:
         """Hook an autograd node that no recorded call has created, as a backward op of its own."""
         recorder = self._recorder
         options = self._recorder.options
@@ -249,17 +249,17 @@ class BackwardRecorder:
         group = NodeGroup(op, forward=None, snapshot=None, keeps=keeps)
         if isinstance(node, private.FunctionNode):
             group.gap = ""  # the calls in its Python code are recorded one by one
-        self._hook(node, group, None, exits)
-        self._track(group)
+        self._hook_node_into_group(node, group, None, exits)
+        self._track_group_weakly(group)
 
-    def _track(self, group: NodeGroup) -> None:
+    def _track_group_weakly(self, group: NodeGroup) -> None:
         """List the group weakly, so that ``close`` can remove its hooks."""
         if len(self._groups) >= self._sweep_at:
             self._groups = [reference for reference in self._groups if reference()]
             self._sweep_at = _FIRST_SWEEP + 2 * len(self._groups)
         self._groups.append(weakref.ref(group))
 
-    def _hook(
+    def _hook_node_into_group(
         self,
         node: Any,
         group: NodeGroup,
@@ -304,7 +304,7 @@ class BackwardRecorder:
         """
         for group in list(self.pending):
             if group is not but:
-                self._emit(group)
+                self._record_backward_op(group)
         if not self.pending:
             self._drain()
 
@@ -322,7 +322,7 @@ class BackwardRecorder:
             if number in inbox.outer:
                 parts = inbox.outer[number]
                 inbox.outer[number] = []
-                grad = self._total(parts) if parts else None
+                grad = self._sum_gradients(parts) if parts else None
             if grad is not None and slot is not None:
                 reading = self.arrive(inbox, number, grad)
                 group.incoming[gradient_slot(slot)] = reading
@@ -341,7 +341,7 @@ class BackwardRecorder:
         if group.fired >= group.nodes:
             self.settle()
 
-    def _emit(self, group: NodeGroup) -> None:
+    def _record_backward_op(self, group: NodeGroup) -> None:
         """Record the group's backward op, and send its gradients to the inboxes that they go to."""
         recorder = self._recorder
         del self.pending[group]
@@ -362,7 +362,7 @@ class BackwardRecorder:
         inputs = {}
         outputs = {}
         for slot in sorted(outgoing):
-            total = self._total(outgoing[slot])
+            total = self._sum_gradients(outgoing[slot])
             totals[slot] = total
             reading = recorder.values.add_result(total)
             readings.append(reading)
@@ -386,14 +386,14 @@ class BackwardRecorder:
         if not private.keeps_graph():
             group.snapshot = None  # autograd lets go of its tensors here too
 
-    def _total(self, parts: list[torch.Tensor]) -> torch.Tensor:
+    def _sum_gradients(self, parts: list[torch.Tensor]) -> torch.Tensor:
         """Add the gradients of an argument that the call used several times, if possible on the host."""
-        parts = list(map(host.detached, parts))
+        parts = list(map(host.unwrap_and_detach, parts))
         first, *rest = parts
         if not rest:
             return first
         if self._recorder.values.on_device is None and all(map(host.is_ordinary, parts)):
-            arrays = [array for part in parts if (array := host.read(part)) is not None]
+            arrays = [array for part in parts if (array := host.read_as_array(part)) is not None]
             if len(arrays) == len(parts):
                 return host.to_torch(rounded_once(arrays)).to(first.device)
         total = first.to(torch.promote_types(first.dtype, torch.float32))

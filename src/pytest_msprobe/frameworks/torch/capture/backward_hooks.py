@@ -114,7 +114,7 @@ class _PassHooks:
         if not self._recorder.options.ops:
             self._watch_sums(groups, senders, by_kernels, _root_gradients(roots, kwargs))
         for node in {root.grad_fn for root in roots if root.grad_fn}:
-            self._keep(node.register_prehook(self._note_task), first=True)
+            self._keep_hook_for_pass(node.register_prehook(self._note_task), first=True)
 
     def _note_task(self, _: Grads) -> None:
         """Learn the id of this pass, when its first node runs."""
@@ -124,7 +124,7 @@ class _PassHooks:
     def _is_running(self) -> bool:
         return self._task == private.graph_task() and self._recorder.active
 
-    def _keep(self, handle: Any, *, first: bool = False) -> None:
+    def _keep_hook_for_pass(self, handle: Any, *, first: bool = False) -> None:
         """Keep a hook until the pass ends. ``first`` moves it before the others of its kind."""
         self._undo.callback(handle.remove)
         if first:
@@ -163,17 +163,17 @@ class _PassHooks:
         """Hook a node so that each kernel that it runs is checked."""
         kernels = NodeKernels(self._recorder, self._sink, group)
 
-        def before(incoming: Grads) -> None:
+        def start_node_kernels(incoming: Grads) -> None:
             if self._is_running() and self._sink.is_wanted():
                 group.snapshot = None
                 kernels.start(incoming)
 
-        def after(outgoing: Grads, _: Grads) -> None:
+        def stop_node_kernels(outgoing: Grads, _: Grads) -> None:
             if kernels.running and private.graph_task() == self._task:
                 kernels.stop(outgoing)
 
-        self._keep(node.register_prehook(before))
-        self._keep(node.register_hook(after), first=True)
+        self._keep_hook_for_pass(node.register_prehook(start_node_kernels))
+        self._keep_hook_for_pass(node.register_hook(stop_node_kernels), first=True)
 
     def _watch_sums(
         self,
@@ -208,7 +208,9 @@ class _PassHooks:
             self._watch_arrival(node, number, gradient_sum)
         for sender, exits in sent.items():
             exits.sort(key=lambda pair: pair[0])
-            self._keep(sender.register_hook(self._in_this_pass(self._add_sent_gradients, exits)))
+            self._keep_hook_for_pass(
+                sender.register_hook(self._in_this_pass(self._add_sent_gradients, exits))
+            )
 
     def _add_sent_gradients(self, exits: list[tuple[int, GradientSum]], grads: Grads, _: Grads) -> None:
         """Add the gradients that a node has returned to the sums that they are part of."""
@@ -221,12 +223,12 @@ class _PassHooks:
         check_total = self._in_this_pass(self._sums.check_total, gradient_sum)
         if type(node) is private.LeafNode:
             if node.variable.requires_grad:
-                self._keep(node.variable.register_hook(check_total), first=True)
+                self._keep_hook_for_pass(node.variable.register_hook(check_total), first=True)
             return
         gradient_sum.hooks_unknown = private.node_number(node) < self._first_node
         self._listeners.append(check_total)
         listeners_at(node, number).add(check_total)
-        self._keep(node.register_prehook(lambda grads: check_total(grads[number])), first=True)
+        self._keep_hook_for_pass(node.register_prehook(lambda grads: check_total(grads[number])), first=True)
 
     def check_returned_gradients(self, inputs: Any, grads: Any) -> None:
         """Check the sums that ``autograd.grad`` returns. Their nodes need not run, so no hook sees them."""
@@ -239,7 +241,9 @@ class _PassHooks:
                 self._sums.check_total(gradient_sum, grad)
 
     def _watch_accumulation(self, node: Any, owner: Op) -> None:
-        self._keep(node.register_prehook(self._in_this_pass(self._before_accumulation, node.variable, owner)))
+        self._keep_hook_for_pass(
+            node.register_prehook(self._in_this_pass(self._before_accumulation, node.variable, owner))
+        )
 
     def _before_accumulation(self, leaf: torch.Tensor, owner: Op, grads: Grads) -> None:
         """Copy a leaf's ``.grad`` before a gradient is added to it, and check the sum afterwards."""
@@ -254,7 +258,7 @@ class _PassHooks:
                 self._sums.check_accumulation(owner, operands[0], operands[1], tensor.grad)
             operands.clear()
 
-        self._keep(
+        self._keep_hook_for_pass(
             leaf.register_post_accumulate_grad_hook(self._in_this_pass(check_accumulation)), first=True
         )
 

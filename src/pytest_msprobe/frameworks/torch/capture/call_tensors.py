@@ -79,7 +79,7 @@ class CallTensors:
         """Give a new value to each argument that the call says it writes, and return them by slot."""
         index = call.named["1"] if call.function.name == "setitem" else ...
         if index is not ... and call.device.type != "cpu":
-            index = nests.rebuild(
+            index = nests.map_leaves(
                 index, "", lambda _, leaf: leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf
             )
         changed = {}
@@ -105,5 +105,5 @@ class CallTensors:
 
 def _storage_id(tensor: torch.Tensor) -> int:
     """Return a number that tensors have in common if they share their storage."""
-    tensor = host.unwrapped(tensor)
+    tensor = host.unwrap_tensor(tensor)
     return int(private.storage_id(tensor.untyped_storage())) if host.is_strided(tensor) else id(tensor)

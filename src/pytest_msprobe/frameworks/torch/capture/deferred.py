@@ -42,7 +42,7 @@ class Deferred:
 
     def add(self, index: int, replay: Replay | None) -> None:
         if replay is not None and not replay.snapshot.written and self._reserve_room(replay):
-            self._ops.append(_WaitingOp(index, replay, _versions(replay)))
+            self._ops.append(_WaitingOp(index, replay, _versions_and_addresses(replay)))
         else:
             self._ops.append(_WaitingOp(index, None, []))
 
@@ -50,7 +50,7 @@ class Deferred:
         """Count the replay's storages against the buffer, or return False if they do not fit."""
         if not all(map(host.is_strided, replay.results.values())):
             return False
-        storages = (tensor.untyped_storage() for tensor in _tensors(replay))
+        storages = (tensor.untyped_storage() for tensor in _tensors_of_replay(replay))
         new = {
             private.storage_id(s): s.nbytes() for s in storages if private.storage_id(s) not in self._storages
         }
@@ -67,14 +67,18 @@ class Deferred:
         while self._ops:
             index, replay, versions = self._ops.popleft()
             lazy_replay = None
-            if replay is not None and _versions(replay) == versions and not self._is_stale(index, replay):
+            if (
+                replay is not None
+                and _versions_and_addresses(replay) == versions
+                and not self._is_stale(index, replay)
+            ):
                 lazy_replay = _as_lazy(replay)
             self._sink.receive(index, lazy_replay, {})
         self._overwritten.clear()
 
     def _is_stale(self, index: int, replay: Replay) -> bool:
         """Whether a later op has written one of the replay's tensors by address."""
-        storages = (private.storage_id(tensor.untyped_storage()) for tensor in _tensors(replay))
+        storages = (private.storage_id(tensor.untyped_storage()) for tensor in _tensors_of_replay(replay))
         return any(index < self._overwritten.get(storage, -1) for storage in storages)
 
 
@@ -83,15 +87,15 @@ def _as_lazy(replay: Replay) -> Callable[[], Replay]:
     return lambda: replay
 
 
-def _tensors(replay: Replay) -> list[torch.Tensor]:
+def _tensors_of_replay(replay: Replay) -> list[torch.Tensor]:
     return [*replay.snapshot.tensors.values(), *replay.results.values()]
 
 
-def _versions(replay: Replay) -> list[int]:
+def _versions_and_addresses(replay: Replay) -> list[int]:
     """Return numbers that change when one of the replay's tensors is written.
 
     They include the addresses, since FSDP frees and refills storages without a new version.
     """
-    tensors = _tensors(replay)
+    tensors = _tensors_of_replay(replay)
     versions = [0 if tensor.is_inference() else private.write_count(tensor) for tensor in tensors]
     return versions + [tensor.untyped_storage().data_ptr() for tensor in tensors]

@@ -55,7 +55,7 @@ class CapturedGraph:
     def note_call(self, function: OpDescription, named: dict[str, Any], result: object) -> None:
         """Note which tensors a call that is being captured reads, writes and makes. No element is read."""
         with private.no_function_modes():
-            tensors = self._on_device(arguments.separate(named)[0])
+            tensors = self._on_device(arguments.separate_tensors(named)[0])
             if function.name in POINTERS or not function.native:
                 self.note_launch(list(tensors.values()))
             if function.ignored or function.view:
@@ -107,25 +107,27 @@ class GraphRecorder:
                 "Put it around the replay."
             )
         with ExitStack() as stack:
-            self._patch(stack, torch.cuda.CUDAGraph, "cuda")
+            self._patch_graph_class(stack, torch.cuda.CUDAGraph, "cuda")
             if sys.modules.get("torch_npu") is None:
                 stack.enter_context(
-                    after_import("torch_npu", lambda: self._patch(stack, npu.graph_class(), "npu"))
+                    after_import(
+                        "torch_npu", lambda: self._patch_graph_class(stack, npu.graph_class(), "npu")
+                    )
                 )
             else:
-                self._patch(stack, npu.graph_class(), "npu")
+                self._patch_graph_class(stack, npu.graph_class(), "npu")
             stack.callback(self._during_capture.close)
             stack.callback(setattr, self._recorder, "capture", None)
             yield
 
-    def _patch(self, stack: ExitStack, kind: Any, device: str) -> None:
+    def _patch_graph_class(self, stack: ExitStack, kind: Any, device: str) -> None:
         """Route the capture and replay methods of the graph class ``kind`` through this object."""
         if kind is None:
             return
         for name, handler in (
             ("capture_begin", self._begin_capture),
             ("capture_end", self._end_capture),
-            ("replay", self._replay),
+            ("replay", self._replay_and_record),
         ):
             method = _with_handler(getattr(kind, name), functools.partial(handler, device))
             stack.enter_context(patched(kind, name, method))
@@ -165,7 +167,7 @@ class GraphRecorder:
         for tensor in _living_tensors(list(graph.made.values())):
             self._values.add_result(tensor, blank=True)
 
-    def _replay(self, device: str, key: object, replay: Callable[[], Any]) -> Any:
+    def _replay_and_record(self, device: str, key: object, replay: Callable[[], Any]) -> Any:
         """Replay a graph, and record that as one op."""
         __tracebackhide__ = True
         recorder = self._recorder
@@ -250,11 +252,11 @@ def _with_handler(method: Callable[..., Any], handler: Callable[..., Any]) -> Ca
     """Wrap a graph's method so that ``handler`` gets the graph, and a function that makes the call."""
 
     @functools.wraps(method)
-    def call(graph: object, /, *args: Any, **kwargs: Any) -> Any:
+    def call_through_handler(graph: object, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         return handler(graph, functools.partial(method, graph, *args, **kwargs))
 
-    return call
+    return call_through_handler
 
 
 def _is_on(tensor: torch.Tensor, device: str) -> bool:
@@ -287,7 +289,7 @@ def _all_tensors(device: str) -> list[torch.Tensor]:
 
 def _sort_key(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], float]:
     """Return a key that sorts tensors alike in two runs, whatever their addresses and their rounding."""
-    array = host.read(tensor)
+    array = host.read_as_array(tensor)
     with np.errstate(all="ignore"):
         numbers = np.zeros(0) if array is None else np.nan_to_num(flatten(array)[:4096].astype(np.float64))
         return str(tensor.dtype), tuple(tensor.shape), float(numbers @ np.cos(np.arange(numbers.size)))

@@ -13,7 +13,7 @@ def without_mode_check(func: Any) -> Callable[..., Any]:
     """
     func = inspect.unwrap(func)
     guards = dict.fromkeys(
-        ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"), _never
+        ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"), _always_false
     )
     copy = FunctionType(
         func.__code__, func.__globals__ | guards, func.__name__, func.__defaults__, func.__closure__
@@ -22,5 +22,5 @@ def without_mode_check(func: Any) -> Callable[..., Any]:
     return copy
 
 
-def _never(*_: object) -> bool:
+def _always_false(*_: object) -> bool:
     return False

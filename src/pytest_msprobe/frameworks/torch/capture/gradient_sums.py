@@ -49,14 +49,14 @@ class GradientSum:
             self.give_up()
             return
         self.parts.append(grad.detach())
-        self.versions.append(_version(grad))
+        self.versions.append(_write_count_of(grad))
         count = len(self.parts)
         if count > _MAX_PARTS or (count > 2 and count * grad.nbytes > _MAX_BYTES):
-            if (arrays := _read(self.parts[:2])) is None or not self.is_intact():
+            if (arrays := _read_if_all_alike(self.parts[:2])) is None or not self.is_intact():
                 self.give_up()
                 return
             self.parts[:2] = [host.to_torch(chain_of_adds(arrays))]
-            self.versions[:2] = [_version(self.parts[0])]
+            self.versions[:2] = [_write_count_of(self.parts[0])]
 
     def give_up(self) -> None:
         self.complete = False
@@ -65,7 +65,7 @@ class GradientSum:
 
     def is_intact(self) -> bool:
         """Whether no backward function has written into a part since it was sent."""
-        return self.versions == list(map(_version, self.parts))
+        return self.versions == list(map(_write_count_of, self.parts))
 
 
 class SumChecker:
@@ -91,27 +91,31 @@ class SumChecker:
         if total is None or len(held.parts) < 2:
             return
         if self._sink.is_wanted():
-            self._verify(held, total, _version(total))
+            self._verify_sum(held, total, _write_count_of(total))
         else:
-            self._sink.postpone(functools.partial(self._verify, held, total.detach(), _version(total)))
+            self._sink.postpone(
+                functools.partial(self._verify_sum, held, total.detach(), _write_count_of(total))
+            )
 
-    def _verify(self, gradient_sum: GradientSum, total: torch.Tensor, version: int) -> None:
+    def _verify_sum(self, gradient_sum: GradientSum, total: torch.Tensor, version: int) -> None:
         """Check one sum, unless its total or a part has been written since."""
         owner = gradient_sum.owner
         parts = gradient_sum.parts
-        if owner is None or not gradient_sum.is_intact() or _version(total) != version:
+        if owner is None or not gradient_sum.is_intact() or _write_count_of(total) != version:
             return
         if _is_right(total, parts):
             self._try_in_place(owner, parts[-2:])
         elif gradient_sum.hooks_unknown:
             # A hook may have changed the total, so add the parts again and check that sum.
-            self._send_to_check(owner, parts, run_unwatched(lambda: _added(_on_device_of(parts, total))))
+            self._send_to_check(
+                owner, parts, run_unwatched(lambda: _sum_tensors(_on_device_of(parts, total)))
+            )
         else:
             self._send_to_check(owner, parts, total)
 
     def copy(self, grad: torch.Tensor) -> torch.Tensor | None:
         """Copy a ``.grad`` to the host, or to disk if it is large. Returns None if it cannot be read."""
-        array = host.read(grad) if host.is_ordinary(grad) else None
+        array = host.read_as_array(grad) if host.is_ordinary(grad) else None
         if array is None:
             return None
         return host.to_torch(self._recorder.saved_inputs.copy(array.reshape(-1), 0).reshape(array.shape))
@@ -190,20 +194,20 @@ def _listeners_of(tensor: torch.Tensor) -> Listeners | None:
     return None if tensor.grad_fn is None else listeners_at(tensor.grad_fn, tensor.output_nr)
 
 
-def _version(tensor: torch.Tensor) -> int:
+def _write_count_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(private.write_count(tensor))
 
 
-def _read(tensors: Sequence[torch.Tensor]) -> list[Array] | None:
+def _read_if_all_alike(tensors: Sequence[torch.Tensor]) -> list[Array] | None:
     """Read the tensors, or return None unless all are readable and of one dtype and shape."""
-    arrays = [array for t in tensors if host.is_ordinary(t) and (array := host.read(t)) is not None]
+    arrays = [array for t in tensors if host.is_ordinary(t) and (array := host.read_as_array(t)) is not None]
     alike = len({(array.dtype, array.shape) for array in arrays}) == 1
     return arrays if alike and len(arrays) == len(tensors) else None
 
 
 def _is_right(total: torch.Tensor, parts: list[torch.Tensor]) -> bool:
     """Whether the total is the correctly rounded sum of the parts. True if they cannot be read."""
-    arrays = _read([total, *parts])
+    arrays = _read_if_all_alike([total, *parts])
     return arrays is None or is_chain_of_adds(arrays[0], arrays[1:])
 
 
@@ -212,7 +216,7 @@ def _on_device_of(parts: list[torch.Tensor], total: torch.Tensor) -> list[torch.
     return [part.detach().to(total.device) for part in parts]
 
 
-def _added(parts: list[torch.Tensor]) -> torch.Tensor:
+def _sum_tensors(parts: list[torch.Tensor]) -> torch.Tensor:
     return sum(parts[1:], parts[0])
 
 
@@ -226,16 +230,16 @@ def _as_call(parts: list[torch.Tensor], total: torch.Tensor) -> Replay:
     written: tuple[str, ...] = ()
     arguments: dict[str, Any] = {"0": None, "1": None}
     tensors = {"0": parts[0], "1": parts[1]}
-    function = catalog.describe(torch.add)
+    function = catalog.describe_function(torch.add)
     if len(parts) > 2:
         func = sum
         arguments["0"] = [None] * (len(parts) - 1)
         tensors = {f"0.{n}": part for n, part in enumerate(parts[1:])} | {"1": parts[0]}
         function = dataclasses.replace(function, name="sum_of_gradients")
-    elif torch.equal(_added_in_place(parts), total) and not torch.equal(_added(parts), total):
+    elif torch.equal(_added_in_place(parts), total) and not torch.equal(_sum_tensors(parts), total):
         func = torch.Tensor.add_
         written = ("0",)
-        function = catalog.describe(torch.Tensor.add_)
+        function = catalog.describe_function(torch.Tensor.add_)
         tensors["0"] = parts[0].clone()
     else:
         func = torch.add
@@ -254,5 +258,5 @@ def _as_call(parts: list[torch.Tensor], total: torch.Tensor) -> Replay:
     )
     if written:
         snapshot.written = written
-        snapshot.before = {"0": host.read(tensors["0"]).reshape(-1)}  # type: ignore[union-attr]
+        snapshot.before = {"0": host.read_as_array(tensors["0"]).reshape(-1)}  # type: ignore[union-attr]
     return Replay(snapshot, {"after.0" if written else "out": total})

@@ -84,7 +84,7 @@ class LeafGradients:
         if grad is None or tensor is None or not self._recorder.builder.selection.in_step:
             return
         # If we held the gradient itself, autograd would copy it to store it.
-        self._waiting[leaf] = host.detached(grad), []
+        self._waiting[leaf] = host.unwrap_and_detach(grad), []
         # At the kernel level, the accumulation is an op of its own.
         if tensor.grad is None or self._recorder.options.level == "kernel":
             self._earlier[leaf] = []

@@ -141,10 +141,10 @@ def hide_modes_from_attention(has_torch_function: Callable[[Any], bool]) -> Call
     If they found a mode they would give up their fused kernel, which is the one that users ship.
     """
 
-    def answer(tensors: Any) -> bool:
+    def check_torch_function(tensors: Any) -> bool:
         if sys._getframe(1).f_globals.get("__name__") not in (*_FAST_PATH_MODULES, __name__):
             return has_torch_function(tensors)
         with _without_recorders():
             return has_torch_function(tensors)
 
-    return answer
+    return check_torch_function

@@ -11,7 +11,7 @@ from torch import nn
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks import nests
 from pytest_msprobe.frameworks.recording.modules import BaseModuleTree
-from pytest_msprobe.frameworks.recording.names import dotted, listed_models, name_models
+from pytest_msprobe.frameworks.recording.names import join_module_path, listed_models, name_models
 from pytest_msprobe.frameworks.torch import host, private
 from pytest_msprobe.frameworks.torch.capture import arguments
 from pytest_msprobe.frameworks.torch.capture.op_recorder import OpRecorder
@@ -42,7 +42,7 @@ def _class_name(module: nn.Module) -> str:
     return kind.__name__
 
 
-def roots(model: object) -> dict[str, nn.Module]:
+def root_models_by_path(model: object) -> dict[str, nn.Module]:
     """Return each model in what a check was given, by its path. Raise if something is no module."""
     if model is None:
         return {}
@@ -59,7 +59,7 @@ def roots(model: object) -> dict[str, nn.Module]:
 
 def modules_in(model: object) -> Iterator[tuple[str, nn.Module]]:
     """Yield each module once, under the path that reports give it."""
-    todo = list(roots(model).items())[::-1]
+    todo = list(root_models_by_path(model).items())[::-1]
     seen = set()
     while todo:
         path, module = todo.pop()
@@ -68,10 +68,10 @@ def modules_in(model: object) -> Iterator[tuple[str, nn.Module]]:
             seen.add(id(module))
             yield path, module
             children = reversed(private.children(module).items())
-            todo += [(dotted(path, name), child) for name, child in children if child is not None]
+            todo += [(join_module_path(path, name), child) for name, child in children if child is not None]
 
 
-def _sharding(tensor: Any) -> object:
+def _mesh_shape_and_placements(tensor: Any) -> object:
     """Return what tells how a DTensor is spread over ranks."""
     return tensor.device_mesh.mesh.shape, tensor.placements
 
@@ -80,7 +80,7 @@ class ModuleTree(BaseModuleTree[Reading]):
     """The modules of the watched torch models, with their parameters, buffers and FSDP's shards."""
 
     def __init__(self, model: object, recorder: OpRecorder) -> None:
-        super().__init__(roots(model), recorder)
+        super().__init__(root_models_by_path(model), recorder)
         self._recorder = recorder
         self.results = TorchResults(recorder)
         self._final_gradients: dict[str, int] = {}  # by parameter, the value last recorded in this step
@@ -124,7 +124,10 @@ class ModuleTree(BaseModuleTree[Reading]):
         While a module runs, FSDP puts a gathered parameter in the place of its shard.
         """
         shard = self._shards.get(name)
-        if shard is None or (host.is_distributed(tensor) and _sharding(tensor) == _sharding(shard)):
+        if shard is None or (
+            host.is_distributed(tensor)
+            and _mesh_shape_and_placements(tensor) == _mesh_shape_and_placements(shard)
+        ):
             if host.is_distributed(tensor):
                 self._shards[name] = tensor
             return tensor
@@ -174,7 +177,7 @@ class ModuleTree(BaseModuleTree[Reading]):
             tensors = arguments.tensors_in(nests.by_name(args, kwargs), "")
             readings = {slot: recorder.values.look_up(t, trusting=True) for slot, t in tensors.items()}
             class_name = recorder.builder.trace.modules[scope.module]
-            recorder.observe("module", dotted(scope.module, "input"), class_name, scope, readings)
+            recorder.observe("module", join_module_path(scope.module, "input"), class_name, scope, readings)
             self._mark_boundary("input", scope, readings)
         return scope
 

@@ -41,7 +41,7 @@ class NodeKernels:
 
     def start(self, incoming: Grads) -> None:
         """Begin to watch kernels, just before the node runs on these gradients."""
-        self._known_storages = self._recorder.run_guarded(_storages, incoming) or set()
+        self._known_storages = self._recorder.run_guarded(_storage_ids, incoming) or set()
         self._group.gap = self._group.gap or ""
         private.push_dispatch_mode(self._mode)  # if the node raises, autograd removes the mode
         self.running = True
@@ -50,18 +50,18 @@ class NodeKernels:
         """Stop watching, and note if the node has returned a gradient that none of its kernels wrote."""
         self.running = False
         private.pop_dispatch_mode(None)
-        if (self._recorder.run_guarded(_storages, outgoing) or set()) - self._known_storages:
+        if (self._recorder.run_guarded(_storage_ids, outgoing) or set()) - self._known_storages:
             self._group.gap = "no kernel that can be seen writes its gradient"
 
     def _on_kernel(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one kernel, and have it checked unless it is a view, an allocation, a collective or random."""
         __tracebackhide__ = True
         recorder = self._recorder
-        function = catalog.describe(func, True)
+        function = catalog.describe_function(func, True)
         if function.ignored or recorder.thread.inside_op:
             result = func(*args, **kwargs)  # the ops of a checkpoint or a subclass are recorded as usual
             self._known_storages |= (
-                recorder.run_guarded(_storages, arguments.tensors_in(result, "").values()) or set()
+                recorder.run_guarded(_storage_ids, arguments.tensors_in(result, "").values()) or set()
             )
             return result
         if function.view or function.blank or getattr(func, "is_view", False):
@@ -73,7 +73,7 @@ class NodeKernels:
             taken = recorder.run_guarded(self._take_snapshot, func, function, nests.by_name(args, kwargs))
         result = func(*args, **kwargs)
         self._known_storages |= (
-            recorder.run_guarded(_storages, arguments.tensors_in(result, "").values()) or set()
+            recorder.run_guarded(_storage_ids, arguments.tensors_in(result, "").values()) or set()
         )
         if taken is not None:
             recorder.run_guarded(self._check_kernel, *taken, result)
@@ -83,11 +83,11 @@ class NodeKernels:
         self, func: Any, function: catalog.OpDescription, named: dict[str, Any]
     ) -> tuple[snapshot.Snapshot, dict[str, torch.Tensor]] | None:
         """Return a snapshot of the call and the tensors that it writes, or None if it cannot be rerun."""
-        tensors, template = arguments.separate(named)
+        tensors, template = arguments.separate_tensors(named)
         declared = arguments.declared_writes(function, tensors, named)
         before = {}
         for slot in declared:
-            if (array := host.read(tensors[slot])) is not None:
+            if (array := host.read_as_array(tensors[slot])) is not None:
                 before[slot] = np.array(array).reshape(-1)
         device = next(
             (tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu")
@@ -105,7 +105,7 @@ class NodeKernels:
         known = {id(tensor) for tensor in written.values()}
         returned = arguments.tensors_in(result, "out")
         results = {slot: tensor for slot, tensor in returned.items() if id(tensor) not in known} | written
-        self._known_storages |= _storages(written.values())
+        self._known_storages |= _storage_ids(written.values())
         if results:
             inputs = _dtypes_and_shapes(taken.tensors)
             outputs = _dtypes_and_shapes(results)
@@ -120,7 +120,7 @@ def _dtypes_and_shapes(tensors: dict[str, torch.Tensor]) -> dict[str, Value]:
     return {slot: Value(host.dtype_name(t), host.shape_of(t, None)) for slot, t in tensors.items()}
 
 
-def _storages(tensors: Iterable[torch.Tensor | None]) -> set[int]:
+def _storage_ids(tensors: Iterable[torch.Tensor | None]) -> set[int]:
     """Return an identifier for the storage of each tensor that has elements in memory."""
     ordinary = (t for t in tensors if t is not None and host.is_ordinary(t) and not private.is_zero_tensor(t))
     return {int(private.storage_id(tensor.untyped_storage())) for tensor in ordinary if tensor.numel()}

@@ -57,14 +57,16 @@ class DeviceSummaries:
     def _start_job(self, tensor: torch.Tensor, dtype: str) -> _Job:
         """Start the device's part of a summary: the figures of a large float tensor, or else a copy."""
         with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
-            flat = _flat(tensor)
+            flat = _flatten_detached(tensor)
             flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
             # Integers are compared exactly and small tensors are kept whole, so the host needs all of them.
             if dtype not in FLOATS or flat.numel() <= fingerprint.WHOLE_FLOATS or flat.element_size() == 1:
                 return _Job(dtype, flat.clone(memory_format=torch.contiguous_format), None)
             work = torch.float64 if flat.dtype == torch.float64 else torch.float32
             parts = [
-                self._figures(flat[start : start + _CHUNK].to(work), start // (BLOCK * WIDTH))
+                self._compute_block_statistics(
+                    flat[start : start + _CHUNK].to(work), start // (BLOCK * WIDTH)
+                )
                 for start in range(0, flat.numel(), _CHUNK)
             ]
             return _Job(dtype, torch.cat(parts).reshape(-1), host.name_of_dtype(work))
@@ -73,7 +75,7 @@ class DeviceSummaries:
         """Return the tensor's dtype and shape, or None unless the other methods can take it."""
         if not isinstance(tensor, torch.Tensor):
             return None
-        local = host.unwrapped(tensor)
+        local = host.unwrap_tensor(tensor)
         if (
             not host.is_ordinary(local)
             or local.is_meta
@@ -83,19 +85,21 @@ class DeviceSummaries:
             return None
         dtype = host.name_of_dtype(local.dtype)
         shape = tuple(local.shape)
-        needed = host.extent(shape, local.stride(), int(local.storage_offset())) * local.element_size()
+        needed = (
+            host.storage_end_index(shape, local.stride(), int(local.storage_offset())) * local.element_size()
+        )
         if dtype not in NAMES or not needed or local.untyped_storage().nbytes() < needed:
             return None
         return Value(dtype, shape)
 
     def summarise(self, tensor: torch.Tensor, receive: Callable[[Summary], None]) -> None:
         """Queue a summary of the tensor, which ``receive`` gets at the next fetch."""
-        job = self._start_job(host.unwrapped(tensor), host.name_of_dtype(tensor.dtype))
+        job = self._start_job(host.unwrap_tensor(tensor), host.name_of_dtype(tensor.dtype))
         self._requests.append((job, lambda array: receive(self._summary(job, array))))
 
     def copy(self, tensor: torch.Tensor, receive: Callable[[Array], None]) -> None:
         """Queue a copy of the tensor's elements, which ``receive`` gets at the next fetch."""
-        elements = _flat(host.unwrapped(tensor)).clone(memory_format=torch.contiguous_format)
+        elements = _flatten_detached(host.unwrap_tensor(tensor)).clone(memory_format=torch.contiguous_format)
         self._requests.append((_Job(host.name_of_dtype(tensor.dtype), elements, None), receive))
 
     def count_small(
@@ -107,7 +111,7 @@ class DeviceSummaries:
         """
         work = torch.float64 if tensor.dtype == torch.float64 else torch.float32
         with torch.autocast(tensor.device.type, enabled=False):
-            sizes = _flat(host.unwrapped(tensor)).to(work).abs()
+            sizes = _flatten_detached(host.unwrap_tensor(tensor)).to(work).abs()
             finite = torch.where(sizes < math.inf, sizes, torch.zeros_like(sizes))
             peak = finite.amax().clamp_min(torch.finfo(work).tiny)  # so that no square overflows or vanishes
             typical = (finite / peak).square().mean().sqrt() * peak
@@ -120,7 +124,7 @@ class DeviceSummaries:
             job.values.append(value)
             self._jobs[value] = job
 
-    def _figures(self, part: torch.Tensor, first: int) -> torch.Tensor:
+    def _compute_block_statistics(self, part: torch.Tensor, first: int) -> torch.Tensor:
         """Compute a row of ``_FIGURES`` numbers for each block of ``part``, whose first block is ``first``.
 
         Ordinary elements, mask-sized ones and the places of non-finite ones each get a sketch of their own.
@@ -148,23 +152,27 @@ class DeviceSummaries:
         )
         groups = groups / scales
         flags = torch.stack([nan, high, low, masked]).to(part.dtype)
-        sketches = self._project(torch.cat([groups, (flags[0] + 2 * flags[1] - flags[2])[None]]), first)
+        sketches = self._project_to_sketches(
+            torch.cat([groups, (flags[0] + 2 * flags[1] - flags[2])[None]]), first
+        )
         numbers = torch.cat([scales[:, :, 0, 0], groups.square().sum(3).sum(2), flags.sum((2, 3))])
         return torch.cat([*sketches, numbers.T], 1)
 
-    def _project(self, groups: torch.Tensor, first: int) -> torch.Tensor:
+    def _project_to_sketches(self, groups: torch.Tensor, first: int) -> torch.Tensor:
         """Multiply each block by the fingerprint's fixed column and row weights, which gives its sketch."""
         count, rows = groups.shape[1:3]
-        columns = self._weight(groups, None)
+        columns = self._projection_weights(groups, None)
         # With a reduced matmul precision such as TF32, a matrix product would round too coarsely.
         if environment.declared_precision("matmul", groups.device.type):
             reduced = torch.stack([(groups * column).sum(3) for column in columns.T], 3)
         else:
             reduced = groups @ columns
-        weights = torch.stack([self._weight(groups, first + block)[:rows] for block in range(count)])
+        weights = torch.stack(
+            [self._projection_weights(groups, first + block)[:rows] for block in range(count)]
+        )
         return (reduced[..., None] * weights).sum(2).flatten(2)
 
-    def _weight(self, like: torch.Tensor, block: int | None) -> torch.Tensor:
+    def _projection_weights(self, like: torch.Tensor, block: int | None) -> torch.Tensor:
         """Return a block's row weights, or the column weights for None, in a tensor like ``like``."""
         key = like.device, like.dtype, block
         if key not in self._weights:
@@ -217,7 +225,7 @@ class DeviceSummaries:
             )
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
+def _flatten_detached(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().resolve_conj().resolve_neg().reshape(-1)
 
 
@@ -228,7 +236,7 @@ def _copy_to_host(jobs: list[_Job]) -> Iterator[Array]:
         for job in jobs
         if job.result.numel()
     ]
-    data = host.read(torch.cat(parts)) if parts else np.zeros(0, np.uint8)
+    data = host.read_as_array(torch.cat(parts)) if parts else np.zeros(0, np.uint8)
     start = 0
     assert data is not None
     for job in jobs:

@@ -102,7 +102,7 @@ class OpRecorder(BaseOpRecorder[Reading]):
 
     def __init__(self, builder: Builder, sink: Sink, root: Path, *, distributed: bool) -> None:
         self.thread = ThreadState()
-        super().__init__(builder, sink, callers.locator(root), stack=self.thread)
+        super().__init__(builder, sink, callers.make_user_line_locator(root), stack=self.thread)
         self.distributed = distributed
         self.values = ValueTable(builder, samples=not distributed)
         self.saved_inputs = SavedInputs(builder.note, spills=self.values.on_device is None)
@@ -176,7 +176,7 @@ class OpRecorder(BaseOpRecorder[Reading]):
 
         ``backward`` marks a kernel of the backward pass, and ``of`` is the forward call that it belongs to.
         """
-        tensors, template = arguments.separate(named)
+        tensors, template = arguments.separate_tensors(named)
         declared: list[str] = []
         read = tensors
         if not function.simple or "out" in named or "inplace" in named:
@@ -207,12 +207,15 @@ class OpRecorder(BaseOpRecorder[Reading]):
             for tensor in tensors.values():
                 self.unseen.treat_as_initialised(tensor)
         self._tensors.read_inputs(call, read)
-        device = _device(named, tensors)
+        device = _device_of_call(named, tensors)
         call.device = device
         if device is not _CPU:
             op.device = device.type
             call.flag_was_clear = (
-                op.device == "npu" and not self._deferred and npu.saturates() and not npu.overflowed()
+                op.device == "npu"
+                and not self._deferred
+                and npu.clamps_on_overflow()
+                and not npu.is_overflow_flag_set()
             )
         if function.random:
             call.generator = _generator_state(named, device)
@@ -259,7 +262,7 @@ class OpRecorder(BaseOpRecorder[Reading]):
             return
         self._fill_in_op(call)
         if self.values.has_met_unreadable:
-            unreadable.note(self.builder, op, call.inputs | call.outputs)
+            unreadable.note_unreadable_tensors(self.builder, op, call.inputs | call.outputs)
         snapshot = call.snapshot
         # Most calls are torch's own, write no argument and draw no random numbers.
         if snapshot is not None and (not call.function.native or call.results is not results or op.generator):
@@ -289,7 +292,7 @@ class OpRecorder(BaseOpRecorder[Reading]):
         """Put the call's arguments, values, precision and use of the generator into its op."""
         function = call.function
         op = call.op
-        op.arguments = arguments.literals(call.named, function.native)
+        op.arguments = arguments.non_tensors_to_json(call.named, function.native)
         op.kernel = function.kernel
         if not call.tensors and any(tensor.is_meta for tensor in call.results.values()):
             op.device = "meta"  # a mode beneath ours has chosen it
@@ -302,9 +305,11 @@ class OpRecorder(BaseOpRecorder[Reading]):
         if function.family and any(reading.form.dtype == "float32" for reading in call.inputs.values()):
             op.precision = environment.declared_precision(function.family, op.device)
         if call.generator is not None:
-            state = _digest(call.generator)
-            op.generator = None if state == _digest(_generator_state(call.named, call.device)) else state
-        if call.flag_was_clear and npu.overflowed():
+            state = _hash_generator_state(call.generator)
+            op.generator = (
+                None if state == _hash_generator_state(_generator_state(call.named, call.device)) else state
+            )
+        if call.flag_was_clear and npu.is_overflow_flag_set():
             self.builder.note(
                 f"{op.name.partition('#')[0]} at {op.location} overflowed: "
                 "the npu clamped a result and set its saturation flag"
@@ -340,7 +345,7 @@ class OpRecorder(BaseOpRecorder[Reading]):
         self, record: Op, tensors: Mapping[str, Reading], counted: Mapping[str, Reading], *, keeps: bool
     ) -> None:
         if self.values.has_met_unreadable:
-            unreadable.note(self.builder, record, tensors)
+            unreadable.note_unreadable_tensors(self.builder, record, tensors)
         if counted:  # torch's goldens list these in the order of the outputs
             record.counted = {slot: counted[slot].value for slot in tensors if slot in counted}
         readings = [*tensors.values(), *counted.values()]
@@ -381,7 +386,7 @@ def _template_shapes(call: OpCall) -> dict[str, str]:
     return {slot: f"<like {list(host.shape_of(call.tensors[slot], None))}>" for slot in sorted(unread)}
 
 
-def _device(named: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> torch.device:
+def _device_of_call(named: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> torch.device:
     """Return where a call runs. For the CPU this is the object ``_CPU``, which is quick to test for."""
     for tensor in tensors.values():
         if not tensor.is_cpu:
@@ -408,5 +413,5 @@ def _generator_state(named: Mapping[str, Any], device: torch.device) -> torch.Te
     return environment.generator_state(device) if own is None else own.get_state()
 
 
-def _digest(state: torch.Tensor) -> str:
+def _hash_generator_state(state: torch.Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(state.numpy().tobytes())

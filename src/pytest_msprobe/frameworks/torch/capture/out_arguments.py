@@ -53,7 +53,7 @@ def _ignores_contents(snapshot: Snapshot, slot: str, results: Mapping[str, torch
         old = view_of(memories, layouts[slot])
         other = np.full(old.shape, 0 if old.any() else 1, old.dtype)  # 0 and 1 are valid as indices too
         tensors = execute.build_tensors(memories, layouts, {slot: other}, execute.NO_OVERRIDES)
-        rerun_results = execute.read_arrays(execute.run(snapshot, tensors, execute.NO_OVERRIDES))
+        rerun_results = execute.read_arrays(execute.execute_snapshot(snapshot, tensors, execute.NO_OVERRIDES))
     except Exception:  # an op that refuses other contents has read them
         return False
     return all(

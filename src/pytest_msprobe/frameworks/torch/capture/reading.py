@@ -54,7 +54,7 @@ def form_of(
     dtype = host.name_of_dtype(kind)
     itemsize = kind.itemsize
     size = math.prod(shape)
-    span = host.extent(shape, stride, 0) * itemsize
+    span = host.storage_end_index(shape, stride, 0) * itemsize
     contiguous = size == 0 or all(
         length == 1 or step == math.prod(shape[axis + 1 :])
         for axis, (length, step) in enumerate(zip(shape, stride, strict=True))
@@ -156,7 +156,7 @@ class Reading(Struct, gc=False):
             array = (
                 np.ndarray(form.shape, numpy_dtype(form.dtype), self.span().toreadonly(), 0, form.strides)
                 if self.address
-                else host.read(self.tensor)
+                else host.read_as_array(self.tensor)
             )
             self.flat = None if array is None else fingerprint.flatten(array)
         return self.flat

@@ -29,7 +29,7 @@ from pytest_msprobe.frameworks.torch.capture.reading import Reading
 from pytest_msprobe.frameworks.torch.capture.router import Router
 from pytest_msprobe.frameworks.torch.capture.side_outputs import SideOutputs
 from pytest_msprobe.frameworks.torch.capture.threads import ThreadLanes
-from pytest_msprobe.frameworks.torch.capture.timing import TimedRecorder, profiling
+from pytest_msprobe.frameworks.torch.capture.timing import TimedRecorder, run_profilers
 from pytest_msprobe.frameworks.torch.capture.triton_launches import recording_launches
 from pytest_msprobe.frameworks.torch.compiling.region import Region
 from pytest_msprobe.frameworks.torch.compiling.regions import RegionRecorder
@@ -79,9 +79,9 @@ class TorchRecorder(BaseRecorder[Reading]):
             # This imports the compiler, which must not happen while there are patches for it to remember.
             stack.enter_context(self._regions.watching())
             if self._builder.stopwatch:
-                stack.enter_context(profiling(self._builder.stopwatch, distributed=recorder.distributed))
+                stack.enter_context(run_profilers(self._builder.stopwatch, distributed=recorder.distributed))
             if self._options.deterministic:
-                stack.enter_context(environment.deterministic())
+                stack.enter_context(environment.deterministic_kernels())
             has_torch_function = hide_modes_from_attention(torch.overrides.has_torch_function)
             stack.enter_context(patched(torch.overrides, "has_torch_function", has_torch_function))
             stack.enter_context(interpose.module_calls(recorder, router, self._modules))
@@ -132,7 +132,7 @@ class TorchRecorder(BaseRecorder[Reading]):
         if self._side_outputs and not recorder.sink.replays:
             recorder.run_guarded(self._side_outputs.mark_held)
         if recorder.used:
-            self._builder.trace.environment |= environment.describe()
+            self._builder.trace.environment |= environment.describe_environment()
 
     def _describe_failure(self, failure: Exception) -> str:
         ops = self._builder.trace.ops

@@ -30,7 +30,7 @@ class TorchResults(BaseResults[Reading]):
         return module.forward
 
     def _read(self, tensor: torch.Tensor) -> Array | None:
-        return host.read(tensor) if host.is_ordinary(tensor) else None
+        return host.read_as_array(tensor) if host.is_ordinary(tensor) else None
 
     def _look_up(self, tensor: torch.Tensor, *, afresh: bool) -> Reading:
         return self._values.look_up_result(tensor) if afresh else self._values.look_up(tensor, trusting=True)

@@ -96,12 +96,12 @@ class Router:
 
     def is_parallel_library_call(self) -> bool:
         """Whether DDP, FSDP or DTensor makes the current call, and not the model."""
-        return self._recorder.distributed and callers.caller() != "model"
+        return self._recorder.distributed and callers.classify_caller() != "model"
 
     def _on_function(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run a call that the function mode has caught, and record it if it is an op."""
         __tracebackhide__ = True
-        function = catalog.describe(func)
+        function = catalog.describe_function(func)
         recorder = self._recorder
         if function.ignored or not recorder.open:
             if (capture := recorder.capture) is not None:
@@ -143,7 +143,7 @@ class Router:
     def _turn_dropout_off(self, name: str, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Note the call's dropout rate, and return its arguments with dropout turned off."""
         self._recorder.run_guarded(self._note_dropout, name, nests.by_name(args, kwargs))
-        positional, keywords = nests.split(without_dropout(name, nests.by_name(args, kwargs)))
+        positional, keywords = nests.split_args_and_kwargs(without_dropout(name, nests.by_name(args, kwargs)))
         return tuple(positional), keywords
 
     def _note_constructed(self, tensor: Any, kwargs: Kwargs) -> None:
@@ -230,7 +230,9 @@ class Router:
             function = catalog.describe_as_in_format_4(func, function)
         elif function.overloaded:
             function = catalog.describe_overload(func, args, kwargs)
-        begun = recorder.run_guarded(self._begin, func, function, nests.by_name(args, kwargs), hidden)
+        begun = recorder.run_guarded(
+            self._begin_recorded_call, func, function, nests.by_name(args, kwargs), hidden
+        )
         if begun is None:
             return run(*args, **kwargs)
         call, sources = begun
@@ -239,7 +241,7 @@ class Router:
         thread.inside_op = True
         thread.functional = function.functional
         try:
-            result = self._run(call, run, args, kwargs)
+            result = self._run_underlying_call(call, run, args, kwargs)
         except Exception as error:
             recorder.run_guarded(op_errors.report_forward_error, recorder, call, error)
             raise
@@ -247,10 +249,12 @@ class Router:
             thread.inside_op = thread.functional = False
         if self._exchanges != exchanges_before:
             call.snapshot = None
-        recorder.run_guarded(self._end, call, result, sources, range(first_node, private.sequence_number()))
+        recorder.run_guarded(
+            self._record_results_and_hook, call, result, sources, range(first_node, private.sequence_number())
+        )
         return result
 
-    def _begin(
+    def _begin_recorded_call(
         self, func: Any, function: catalog.OpDescription, named: Kwargs, hidden: Kwargs | None
     ) -> tuple[OpCall, Sources | None]:
         """Read the call's inputs. If it is differentiable, also return where their gradients will go."""
@@ -260,7 +264,9 @@ class Router:
         differentiable = call.watched and self._options.phase != "forward" and torch.is_grad_enabled()
         return call, self._backward.sources(call) if differentiable else None
 
-    def _end(self, call: OpCall, result: Any, sources: Sources | None, created: range) -> None:
+    def _record_results_and_hook(
+        self, call: OpCall, result: Any, sources: Sources | None, created: range
+    ) -> None:
         """Record the call's results, and hook the autograd nodes with sequence numbers in ``created``."""
         if call.function.functional and self.end_functional and self.end_functional(call, result):
             return
@@ -276,7 +282,7 @@ class Router:
         self._recorder.end(call, result)
         self._subclass_ops.note(call)
 
-    def _run(self, call: OpCall | None, run: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _run_underlying_call(self, call: OpCall | None, run: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run the call itself, looking inside tensor subclasses and dumping NPU kernels where wanted."""
         __tracebackhide__ = True
         if call is not None and self._subclass_ops.concerns(call):
@@ -308,7 +314,7 @@ class Router:
         """Run a kernel that the dispatch mode has caught, and record it as a forward or a backward op."""
         __tracebackhide__ = True
         recorder = self._recorder
-        function = catalog.describe(func, True)
+        function = catalog.describe_function(func, True)
         if function.ignored or not self.is_listening():
             return func(*args, **kwargs)
         if function.name in _ROUNDED_DIFFERENTLY or function.kernel == "aten.masked_fill.Tensor":
@@ -328,7 +334,7 @@ class Router:
             recorder.begin, func, function, nests.by_name(args, kwargs), backward, owner
         )
         try:
-            result = self._run(call, func, args, kwargs)
+            result = self._run_underlying_call(call, func, args, kwargs)
         except Exception as error:
             recorder.run_guarded(op_errors.report_forward_error, recorder, call, error)
             raise

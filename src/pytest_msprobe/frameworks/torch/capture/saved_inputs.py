@@ -111,13 +111,13 @@ class SavedInputs:
             self._holders.append(weakref.ref(holder))
             self._room -= size
             if self._room < 0:
-                self._sweep()
+                self._free_snapshot_memory()
 
     def close(self) -> None:
         self._holders.clear()
         self._disk.close()
 
-    def _sweep(self) -> None:
+    def _free_snapshot_memory(self) -> None:
         """Free memory that only snapshots hold, until that fills at most three quarters of the buffer."""
         holders = [holder for ref in self._holders if (holder := ref()) and holder.snapshot]
         self._holders = [weakref.ref(holder) for holder in holders]
@@ -128,16 +128,16 @@ class SavedInputs:
         while held > BUFFER * 3 // 4:
             piece = pieces.pop()
             held -= piece.size
-            self._release(piece.uses, piece.is_copy)
+            self._spill_or_drop(piece.uses, piece.is_copy)
         # Memory that others hold too makes a sweep take longer, so it also puts the next one off.
         self._room = BUFFER - held + shared // 32
 
-    def _release(self, uses: Uses, is_copy: bool) -> None:
+    def _spill_or_drop(self, uses: Uses, is_copy: bool) -> None:
         """Free one piece of memory: spill it if possible, or else drop the snapshots that hold it."""
         uses = [(holder, slot) for holder, slot in uses if holder.snapshot]
         try:
             if uses and (self._spills or _no_gradient_needs(uses)):
-                self._spill(uses, is_copy)
+                self._spill_to_disk_or_zeros(uses, is_copy)
                 return
         except OSError:
             self._note(
@@ -147,7 +147,7 @@ class SavedInputs:
         for holder, _ in uses:
             holder.snapshot = None
 
-    def _spill(self, uses: Uses, is_copy: bool) -> None:
+    def _spill_to_disk_or_zeros(self, uses: Uses, is_copy: bool) -> None:
         """Replace a piece of memory in its snapshots: by a copy on disk, or by zeros if those will do."""
         holder, slot = uses[0]
         assert holder.snapshot is not None
@@ -159,22 +159,26 @@ class SavedInputs:
         if is_copy:
             flat = holder.snapshot.before[slot]
             holder.snapshot.before[slot] = (
-                self._zeros(flat.nbytes).view(flat.dtype) if needless else self._disk.put(flat)
+                self._unbacked_zero_bytes(flat.nbytes).view(flat.dtype) if needless else self._disk.put(flat)
             )
             return
-        first = _tensor(holder, slot)
+        first = _snapshot_tensor(holder, slot)
         if npu.private_format(first) is not None:  # its bytes mean nothing to the host
             return
         whole = torch.empty(0, dtype=torch.uint8, device=first.device).set_(first.untyped_storage())
-        data = self._zeros(whole.numel()) if needless else self._disk.put(np.asarray(host.read(whole)))
+        data = (
+            self._unbacked_zero_bytes(whole.numel())
+            if needless
+            else self._disk.put(np.asarray(host.read_as_array(whole)))
+        )
         storage = torch.from_numpy(data).untyped_storage()
         for holder, slot in uses:
             assert holder.snapshot is not None
-            old = _tensor(holder, slot)
+            old = _snapshot_tensor(holder, slot)
             holder.snapshot.tensors[slot] = host.view_on_storage(old, storage)
             holder.snapshot.spilled_from[slot] = old.device
 
-    def _zeros(self, size: int) -> Array:
+    def _unbacked_zero_bytes(self, size: int) -> Array:
         """Return ``size`` zero bytes, which take no memory because their pages are never written."""
         if self._zero_pages is None or len(self._zero_pages) < size:
             self._zero_pages = np.zeros(max(size, 64 << 20), np.uint8).data
@@ -198,7 +202,7 @@ def _find_own_memory(holders: list[Holder]) -> tuple[list[_OwnMemory], int]:
         _storage_references(torch.empty(1, device="cpu")) - 1
     )  # the references that counting itself adds
     for uses in uses_by_storage.values():
-        tensor = _tensor(*uses[0])
+        tensor = _snapshot_tensor(*uses[0])
         size = tensor.untyped_storage().nbytes()
         if _storage_references(tensor) - overhead > len(uses):
             shared += size
@@ -219,7 +223,7 @@ def _no_gradient_needs(uses: Uses) -> bool:
     return True
 
 
-def _tensor(holder: Holder, slot: str) -> torch.Tensor:
+def _snapshot_tensor(holder: Holder, slot: str) -> torch.Tensor:
     assert holder.snapshot is not None
     return holder.snapshot.tensors[slot]
 

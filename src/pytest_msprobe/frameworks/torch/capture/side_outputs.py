@@ -127,7 +127,7 @@ class SideOutputs(BaseSideOutputs[Reading, _Outside]):
         written = memory.epoch != outside.epoch
         outside.epoch = memory.epoch
         # NumPy can write a storage that it shares without our seeing it. Such a storage is not resizable.
-        if memory.may_change_unseen or not host.unwrapped(tensor).untyped_storage().resizable():
+        if memory.may_change_unseen or not host.unwrap_tensor(tensor).untyped_storage().resizable():
             seen = tensor if outside.view is None else tensor.detach().as_strided(*outside.view)
             before = outside.digest
             outside.digest = self._values.digest(self._values.locate(seen))

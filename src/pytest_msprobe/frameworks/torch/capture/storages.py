@@ -51,7 +51,7 @@ class StorageTable:
                     return reading
             except RuntimeError:
                 pass
-        tensor = host.unwrapped(tensor)
+        tensor = host.unwrap_tensor(tensor)
         return self._locate_strided(tensor) if host.is_strided(tensor) else self._read_without_storage(tensor)
 
     def _locate_strided(self, tensor: torch.Tensor) -> Reading:
@@ -77,7 +77,7 @@ class StorageTable:
 
     def _read_without_storage(self, tensor: torch.Tensor) -> Reading:
         """Read and hash a tensor that has no plain storage, such as a sparse, nested or wrapped one."""
-        read = host.read_as_in_format_4 if self._builder.has_old_golden else host.read
+        read = host.read_as_in_format_4 if self._builder.has_old_golden else host.read_as_array
         array = read(tensor)
         dtype = host.dtype_name(tensor)
         self.has_met_unreadable |= array is None
@@ -204,7 +204,7 @@ class StorageTable:
 
     def memory_of(self, tensor: torch.Tensor) -> Memory | None:
         """Return what is known about the tensor's storage, or None if the block has not touched it."""
-        tensor = host.unwrapped(tensor)
+        tensor = host.unwrap_tensor(tensor)
         if not host.is_strided(tensor) or torch.nn.parameter.is_lazy(tensor):
             return None
         memory = self._memories.get(id(storage := tensor.untyped_storage()))

@@ -162,15 +162,15 @@ def _loses_precision(call: OpCall) -> bool:
     return made[0].startswith(("int", "uint")) or eps_of(made[0]) > min(given)
 
 
-def _memories(tensors: Iterable[torch.Tensor]) -> set[int]:
+def _inner_memory_ids(tensors: Iterable[torch.Tensor]) -> set[int]:
     """Return an identifier for the memory of each plain tensor inside these."""
-    parts = (part for tensor in tensors for part in subclasses.innermost(tensor))
+    parts = (part for tensor in tensors for part in subclasses.innermost_tensors(tensor))
     return {subclasses.memory_of(part) for part in parts if part.numel()}
 
 
 def _accounts_for(call: OpCall, results: Mapping[str, torch.Tensor], inner: list[OpCall]) -> bool:
     """Whether the inner ops have made every result that is no view of an argument, and every write."""
-    made = _memories(tensor for other in inner for tensor in other.results.values())
-    if _memories(results.values()) - made - _memories(call.tensors.values()):
+    made = _inner_memory_ids(tensor for other in inner for tensor in other.results.values())
+    if _inner_memory_ids(results.values()) - made - _inner_memory_ids(call.tensors.values()):
         return False
-    return all(_memories([call.tensors[slot]]) & made for slot in call.declared)
+    return all(_inner_memory_ids([call.tensors[slot]]) & made for slot in call.declared)

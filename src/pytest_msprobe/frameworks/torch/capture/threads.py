@@ -111,7 +111,7 @@ class ThreadLanes:
         outer = state.outer
         inside_op = state.inside_op
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run_work_in_lane(*args: Any, **kwargs: Any) -> Any:
             """Set this thread's lane and scopes, turn the modes on, and do the work."""
             if not self._recorder.active:
                 return work(*args, **kwargs)
@@ -126,7 +126,7 @@ class ThreadLanes:
             finally:
                 state.lane, state.scopes, state.outer, state.inside_op = before
 
-        return run
+        return run_work_in_lane
 
     def _watch_until_closed(self) -> ExitStack:
         """Turn the modes on in this thread until the check is over.

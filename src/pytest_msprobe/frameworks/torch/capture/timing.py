@@ -71,17 +71,19 @@ class TimedRecorder(OpRecorder):
 
 
 @contextmanager
-def profiling(stopwatch: Stopwatch, *, distributed: bool) -> Iterator[None]:
+def run_profilers(stopwatch: Stopwatch, *, distributed: bool) -> Iterator[None]:
     """Run torch.profiler during a block, and msPTI too if the npu is in use."""
     with ExitStack() as stack:
-        stack.enter_context(stopwatch.profiling("torch.profiler", _profiler(stopwatch, distributed)))
-        if npu.loaded():
-            stack.enter_context(mspti.monitoring(stopwatch, npu.wait))
+        stack.enter_context(
+            stopwatch.profiling("torch.profiler", _run_torch_profiler(stopwatch, distributed))
+        )
+        if npu.is_imported():
+            stack.enter_context(mspti.time_npu_activity(stopwatch, npu.synchronize_stream))
         yield
 
 
 @contextmanager
-def _profiler(stopwatch: Stopwatch, ranges: bool) -> Iterator[None]:
+def _run_torch_profiler(stopwatch: Stopwatch, ranges: bool) -> Iterator[None]:
     """Run torch.profiler for the stopwatch. ``ranges`` keeps ``record_function`` ranges.
 
     A second profiler would silently end the first, so ours stops if the test starts one of its own.
@@ -95,11 +97,11 @@ def _profiler(stopwatch: Stopwatch, ranges: bool) -> Iterator[None]:
         recorded.append(ProfilerActivity.CUDA)
     profiler = torch.profiler.profile(activities=recorded)
 
-    def stop() -> None:
+    def stop_and_collect_events() -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             profiler.stop()
-        stopwatch.activities += activities(profiler.profiler.kineto_results.events())  # type: ignore[union-attr]
+        stopwatch.activities += events_to_activities(profiler.profiler.kineto_results.events())  # type: ignore[union-attr]
 
     def give_way(start: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         stopwatch.notes[_OTHER_PROFILER_NOTE] = ""
@@ -115,7 +117,7 @@ def _profiler(stopwatch: Stopwatch, ranges: bool) -> Iterator[None]:
         with warnings.catch_warnings(), nullcontext() if ranges else private.without_profiler_ranges():
             warnings.simplefilter("ignore")
             profiler.start()
-        stack.callback(stop)
+        stack.callback(stop_and_collect_events)
         for owner, name in private.profiler_starts():
             stack.enter_context(patched(owner, name, partial(give_way, getattr(owner, name))))
         yield
@@ -143,7 +145,7 @@ def _has_ended(profiler: Any) -> bool:
     return results is not None and not getattr(profiler, "acc_events", False)
 
 
-def activities(events: Sequence[Any]) -> Iterable[Activity]:
+def events_to_activities(events: Sequence[Any]) -> Iterable[Activity]:
     """Turn the profiler's events into the stopwatch's activities.
 
     A device's kernel is linked to the op that launched it, or else shares an id with the driver's call.

@@ -119,7 +119,7 @@ def _call_reference(
     reference: Callable[..., Any], positional: tuple[str, ...], written: tuple[str, ...], /, **named: Any
 ) -> None:
     """Call a reference as the kernel was called. It may write in place, or return what to write."""
-    tensors = arguments.separate(named)[0]
+    tensors = arguments.separate_tensors(named)[0]
     args = [named.pop(name) for name in positional]
     try:
         parameters = inspect.signature(reference).parameters
@@ -136,18 +136,18 @@ def _call_reference(
         target.copy_(values.reshape(target.shape))
 
 
-def _unwrapped(_: str, leaf: Any) -> Any:
+def _unwrap_triton_argument(_: str, leaf: Any) -> Any:
     """Return an argument without Triton's own wrapping."""
     if not type(leaf).__module__.startswith("triton."):
         return leaf
     if isinstance(getattr(leaf, "base", None), torch.Tensor):  # a descriptor, or a tensor in another dtype
         return leaf.base
     if type(leaf).__name__ == "constexpr":
-        return _unwrapped("", leaf.value)
+        return _unwrap_triton_argument("", leaf.value)
     return name_of(leaf) if is_kernel(leaf) else str(getattr(leaf, "name", type(leaf).__name__))
 
 
-def _describe(recorder: OpRecorder, kernel: Any, named: dict[str, Any]) -> catalog.OpDescription:
+def _describe_launch(recorder: OpRecorder, kernel: Any, named: dict[str, Any]) -> catalog.OpDescription:
     """Describe a launch as a function that writes what its source stores to, and any uninitialised memory.
 
     Its other tensors are hashed to find further writes. Where nothing is hashed, all but the parameters count
@@ -156,7 +156,7 @@ def _describe(recorder: OpRecorder, kernel: Any, named: dict[str, Any]) -> catal
     values = recorder.values
     name = name_of(kernel)
     written = set(stored_parameters(_source_of(kernel)))
-    for slot, tensor in arguments.separate(named)[0].items():
+    for slot, tensor in arguments.separate_tensors(named)[0].items():
         unhashed = not values.hashes and not isinstance(tensor, torch.nn.Parameter)
         if unhashed or uninitialised.is_blank(values.locate(tensor)):
             written.add(slot.partition(".")[0])
@@ -181,17 +181,17 @@ def _wrap_run(recorder: OpRecorder, router: Router, run: Callable[..., Any]) -> 
                 with suppress(Exception):  # if the launch is wrong, Triton says why
                     outer.note_bare_launch(kernel, args, kwargs)
             if recorder.capture is not None:
-                recorder.capture.note_launch(nests.rebuild([args, kwargs], "", _unwrapped))
+                recorder.capture.note_launch(nests.map_leaves([args, kwargs], "", _unwrap_triton_argument))
             return run(kernel, *args, **kwargs)
         positional = tuple(kernel.arg_names[: len(args)])
         given = dict(zip(positional, args, strict=False)) | kwargs
         # The grid, num_warps and the like are no parameters of the kernel.
         given = {key: given[key] for key in kernel.arg_names if key in given}
-        named = nests.rebuild(given, "", _unwrapped)
-        function = recorder.run_guarded(_describe, recorder, kernel, named)
+        named = nests.map_leaves(given, "", _unwrap_triton_argument)
+        function = recorder.run_guarded(_describe_launch, recorder, kernel, named)
         if function is None:
             return run(kernel, *args, **kwargs)
-        wrapped = any(_unwrapped("", leaf) is not leaf for _, leaf in nests.leaves(given, ""))
+        wrapped = any(_unwrap_triton_argument("", leaf) is not leaf for _, leaf in nests.leaves(given, ""))
         this_launch = TritonLaunch(kernel, positional, set(given), wrapped)
         recorder.thread.launch = this_launch
         try:  # the nested call is inside the op, and so takes the branch above
@@ -209,7 +209,7 @@ def recording_launches(recorder: OpRecorder, router: Router) -> Iterator[None]:
     """Patch Triton's launchers for the length of the block, now or when Triton is imported."""
     with ExitStack() as stack:
 
-        def patch() -> None:
+        def patch_launchers() -> None:
             for module, name in _LAUNCHERS:
                 try:
                     launcher = getattr(importlib.import_module(module), name)
@@ -221,7 +221,7 @@ def recording_launches(recorder: OpRecorder, router: Router) -> Iterator[None]:
                 stack.enter_context(patched(launcher, "run", _wrap_run(recorder, router, run)))
 
         if sys.modules.get("triton") is None:
-            stack.enter_context(after_import("triton", patch))
+            stack.enter_context(after_import("triton", patch_launchers))
         else:
-            patch()
+            patch_launchers()
         yield

@@ -25,7 +25,7 @@ def stored_parameters(function: Callable[..., Any]) -> frozenset[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value is not None:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                for name, value in _assignments(target, node.value):
+                for name, value in _pair_names_with_values(target, node.value):
                     sources.setdefault(name, set()).update(_address_parts(value))
         elif isinstance(node, ast.Call) and (address := _address_written(node)) is not None:
             todo += _address_parts(address)
@@ -37,13 +37,13 @@ def stored_parameters(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(found)
 
 
-def _assignments(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+def _pair_names_with_values(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
     """Yield each variable of an assignment with the expression that it is given."""
     if isinstance(target, ast.Name):
         yield target.id, value
     elif isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
         for one_target, one_value in zip(target.elts, value.elts, strict=False):
-            yield from _assignments(one_target, one_value)
+            yield from _pair_names_with_values(one_target, one_value)
 
 
 def _address_written(call: ast.Call) -> ast.expr | None:

@@ -58,7 +58,7 @@ def _written_flags(reading: Reading) -> Array | None:
     written = reading.memory.written
     form = reading.form
     stride = reading.tensor.stride()
-    if written is None or host.extent(form.shape, stride, form.offset) > written.size:
+    if written is None or host.storage_end_index(form.shape, stride, form.offset) > written.size:
         return None
     return as_strided(written[form.offset :], form.shape, stride)
 
@@ -78,7 +78,7 @@ def torch_fills_it() -> bool:
     )
 
 
-def fill(tensor: torch.Tensor) -> int:
+def fill_with_marker(tensor: torch.Tensor) -> int:
     """Fill the tensor's whole storage with the marker, and return the marker's bits."""
     marker = _marker_of(tensor.dtype)
     _as_integers(tensor).fill_(marker)
@@ -116,7 +116,7 @@ def has_unseen_write(tensor: torch.Tensor, marker: int, written: Array | None, *
     """
     flat = _as_integers(tensor)
     step = 1 if thorough else len(flat) // _SAMPLES | 1
-    if (bits := host.read(flat[::step])) is None:
+    if (bits := host.read_as_array(flat[::step])) is None:
         return False
     changed = bits != marker
     if written is not None and len(written) == len(flat):
@@ -128,7 +128,7 @@ def has_unseen_write(tensor: torch.Tensor, marker: int, written: Array | None, *
 
 def mark_overwritten(reading: Reading, allocated: torch.Tensor | None, marker: int) -> None:
     """Flag each element that has lost the marker as written, for an op that does not say where it writes."""
-    if allocated is None or (bits := host.read(_as_integers(allocated))) is None:
+    if allocated is None or (bits := host.read_as_array(_as_integers(allocated))) is None:
         return
     memory = reading.memory
     count = bits.nbytes // reading.tensor.element_size() if memory.written is None else len(memory.written)

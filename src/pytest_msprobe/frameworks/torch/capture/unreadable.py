@@ -10,7 +10,7 @@ from pytest_msprobe.trace.builder import Builder, UnreadableTensor
 from pytest_msprobe.trace.records import Op
 
 
-def note(builder: Builder, op: Op, readings: Mapping[str, Reading]) -> None:
+def note_unreadable_tensors(builder: Builder, op: Op, readings: Mapping[str, Reading]) -> None:
     """Tell the builder of each of the op's tensors that cannot be read, once for each op and module."""
     if op.phase == "backward" and op.kind == "op":  # its forward op has been noted
         return

@@ -49,7 +49,7 @@ def hash_contents(reading: Reading) -> str | None:
     """Hash what the tensor holds now, even if the check otherwise makes no hashes."""
     if reading.address:
         return reading.hash_span()
-    array = host.read(reading.tensor)
+    array = host.read_as_array(reading.tensor)
     return None if array is None else fingerprint.digest(fingerprint.flatten(array), reading.form.dtype)
 
 
@@ -85,13 +85,15 @@ class UnseenWrites:
         if not memory.blank:
             return
         marker = (
-            uninitialised.first_bits(tensor) if uninitialised.torch_fills_it() else uninitialised.fill(tensor)
+            uninitialised.first_bits(tensor)
+            if uninitialised.torch_fills_it()
+            else uninitialised.fill_with_marker(tensor)
         )
         call = self._open_call(None)
         candidate = WriteCandidate(WeakView.of(tensor), call, location)
         call.candidates.append(candidate)
         memory.write_hints = WriteHints(candidate, marker)
-        self._follow(tensor, call, hold=True)
+        self._follow_until_step_end(tensor, call, hold=True)
 
     def note_exposed(self, tensor: torch.Tensor, how: str) -> None:
         """Begin to follow a tensor whose address or NumPy array the block takes, by the method ``how``."""
@@ -107,7 +109,7 @@ class UnseenWrites:
             call.inputs.append(reading.value)
         self.add_candidate(reading, call, self._recorder.locator.here(), hash_contents(reading))
         # A program may take a storage only to ask whether it has been freed, so that must not keep it alive.
-        self._follow(tensor, call, hold="storage" not in how)
+        self._follow_until_step_end(tensor, call, hold="storage" not in how)
 
     def add_candidate(self, reading: Reading, call: UnseenCall, location: str, digest: str | None) -> None:
         """Attribute to ``call`` any change of the tensor from the hash ``digest`` that no op accounts for."""
@@ -139,7 +141,7 @@ class UnseenWrites:
         unwritten = uninitialised.is_blank(reading)
         whole = memory.write_hints.allocation.view.tensor()
         if uninitialised.torch_fills_it() and memory.written is None and whole is not None:
-            uninitialised.fill(whole)  # torch's NaN filler would be blamed on the kernel
+            uninitialised.fill_with_marker(whole)  # torch's NaN filler would be blamed on the kernel
         memory.blank = False
         memory.written = None
         memory.write_hints.allocation = None
@@ -166,7 +168,7 @@ class UnseenWrites:
                 del self._calls[next(iter(self._calls))]
         return call
 
-    def _follow(self, tensor: torch.Tensor, call: UnseenCall, *, hold: bool) -> None:
+    def _follow_until_step_end(self, tensor: torch.Tensor, call: UnseenCall, *, hold: bool) -> None:
         """Have the tensor looked at when the step ends.
 
         With ``hold``, a tensor from outside every module is kept alive until then.
@@ -246,7 +248,7 @@ class UnseenWrites:
         # Blame the innermost module that was running both when the value was made and now.
         if maker is not None:
             running = [*recorder.thread.scopes, scope]
-            around = [each for each in running if _contains(each.module, maker.scope.module)]
+            around = [each for each in running if _module_path_contains(each.module, maker.scope.module)]
             scope = around[-1] if around else Scope(lane=scope.lane)
             if scope.module == maker.scope.module or not location:
                 location = maker.location
@@ -300,7 +302,9 @@ class UnseenWrites:
     def end_step(self) -> None:
         """Record the writes that nothing has used, to memory that is still alive."""
         changed = [
-            candidate for candidate in self._candidates() if self._has_changed(candidate, thorough=True)
+            candidate
+            for candidate in self._list_write_candidates()
+            if self._has_changed(candidate, thorough=True)
         ]
         held = {id(tensor.untyped_storage()) for _, tensor in self._held}
         if any(id(candidate.view.storage()) not in held for candidate in changed):
@@ -317,7 +321,7 @@ class UnseenWrites:
             if hints is None or hints.allocation is None:
                 del self._storages[storage]
 
-    def _candidates(self) -> Sequence[WriteCandidate]:
+    def _list_write_candidates(self) -> Sequence[WriteCandidate]:
         """List the tensors of the followed storages that an unseen call may have written."""
         found: list[WriteCandidate] = []
         for storage in list(self._storages):
@@ -346,6 +350,6 @@ class UnseenWrites:
         self._held.clear()
 
 
-def _contains(module: str, inner: str) -> bool:
+def _module_path_contains(module: str, inner: str) -> bool:
     """Whether the module path ``inner`` is ``module`` or lies inside it."""
     return not module or inner == module or inner.startswith(f"{module}.")

@@ -51,7 +51,7 @@ class ValueTable(StorageTable):
         # The origin, the name and the tensor of each parameter and buffer, by its id().
         self.names: dict[int, tuple[Origin, str, torch.Tensor]] = {}
 
-    def _summary(self, reading: Reading) -> Summary | None:
+    def _find_or_compute_summary(self, reading: Reading) -> Summary | None:
         """Return the summary of the tensor's elements, computing it only if their hash is new."""
         if reading.digest is None or not self._summarises:
             return None
@@ -60,14 +60,14 @@ class ValueTable(StorageTable):
             summary = self._builder.learn(reading.digest, flat, reading.form.dtype)
         return summary
 
-    def _add(
+    def _add_value_to_trace(
         self, reading: Reading, origin: Origin, name: str = "", parents: tuple[int, ...] = ()
     ) -> Reading:
         """Add the tensor's contents to the trace as a new value, and remember that this view holds it."""
         if reading.memory.blank and uninitialised.is_blank(reading):
             origin = "blank"
         form = reading.form
-        value = Value(form.dtype, form.shape, self._summary(reading), origin, name, parents)
+        value = Value(form.dtype, form.shape, self._find_or_compute_summary(reading), origin, name, parents)
         reading.value = self._trace.add(value)
         if (
             self.on_device
@@ -76,7 +76,7 @@ class ValueTable(StorageTable):
             and not reading.memory.pending_collective
         ):
             self.on_device.launch(reading.value, reading.tensor, form)
-        return _bind(reading)
+        return _remember_view_value(reading)
 
     def look_up(
         self, tensor: torch.Tensor, *, trusting: bool = False, verified_later: bool = False
@@ -116,13 +116,15 @@ class ValueTable(StorageTable):
         if last_seen is None and not named:
             self._note_if_external(tensor, reading)
         if memory.unwatched:
-            return self._add(reading, "unwatched", name)
+            return self._add_value_to_trace(reading, "unwatched", name)
         since = bisect_right(memory.writes, (last_seen.epoch, math.inf)) if last_seen else 0
         # Writes through other views of the storage, since this view was last seen, explain what it holds.
         writes = tuple(value for _, value in memory.writes[since:])
         if writes and (last_seen or not name):
-            return self._add(reading, "derived", parents=(last_seen.value, *writes) if last_seen else writes)
-        return self._add(reading, named[0] if named else "input", name)
+            return self._add_value_to_trace(
+                reading, "derived", parents=(last_seen.value, *writes) if last_seen else writes
+            )
+        return self._add_value_to_trace(reading, named[0] if named else "input", name)
 
     def _can_trust(self, reading: Reading, last_seen: LastSeen) -> bool:
         """Whether a tensor that no op has written since is unchanged, as far as a cheap test can tell."""
@@ -162,16 +164,16 @@ class ValueTable(StorageTable):
             return self.look_up(tensor)
         if last_seen is not None and last_seen.epoch == memory.epoch:
             memory.may_change_unseen = True
-            return self._add(reading, "python", parents=(last_seen.value,))
+            return self._add_value_to_trace(reading, "python", parents=(last_seen.value,))
         if not memory.views and (memory.made_inside or not reading.tensor.untyped_storage().resizable()):
-            return self._add(reading, "python")
+            return self._add_value_to_trace(reading, "python")
         return self.look_up(tensor)
 
     def add_array(self, array: Array) -> Reading:
         """Add the value of a number, list or array among the results."""
         reading = self.locate(host.to_torch(array))
         self._hash(reading)
-        return self._add(reading, "python")
+        return self._add_value_to_trace(reading, "python")
 
     def add_masked(self, reading: Reading, keep: Array) -> Reading | None:
         """Add the value that a tensor would have with zeros wherever ``keep`` is false, if it can be read."""
@@ -180,7 +182,7 @@ class ValueTable(StorageTable):
         if self.on_device and host.is_ordinary(reading.tensor):
             padded = torch.from_numpy(~keep).to(reading.tensor.device)
             masked = self.locate(reading.tensor.detach().masked_fill(padded, 0))
-            return self._add(masked, "derived", parents=parents)
+            return self._add_value_to_trace(masked, "derived", parents=parents)
         if reading.digest is None or reading.memory is self._no_storage or form.dtype.startswith("complex"):
             return None
         # The same bytes under the same mask have the same summary as before, or as in the golden.
@@ -198,7 +200,7 @@ class ValueTable(StorageTable):
         self._hash(masked)
         if masked.digest:
             self._trace.aliases[alias] = masked.digest
-        return self._add(masked, "derived", parents=parents)
+        return self._add_value_to_trace(masked, "derived", parents=parents)
 
     def _note_if_external(self, tensor: torch.Tensor, reading: Reading) -> None:
         """Report a tensor that the checked block uses but did not make."""
@@ -232,18 +234,18 @@ class ValueTable(StorageTable):
         memory = reading.memory
         if blank and memory is self._no_storage:
             reading.value = self._trace.add(Value(reading.form.dtype, reading.form.shape, None, "blank"))
-            _bind(reading)
+            _remember_view_value(reading)
         elif not memory.views and memory is not self._no_storage:
             memory.blank |= blank
             memory.made_inside = True
             self._hash(reading)
-            memory.writes.append((0, self._add(reading, "op").value))
+            memory.writes.append((0, self._add_value_to_trace(reading, "op").value))
         elif view_of is not None and _same_elements(view_of, reading):
             self._add_reshaped(view_of, reading)
         elif not self._recognise(reading):
             if view_of is None or view_of.memory is not memory:
                 _note_reuse(memory)
-            self._add(reading, "op")
+            self._add_value_to_trace(reading, "op")
         return reading
 
     def _add_reshaped(self, base: Reading, reading: Reading) -> None:
@@ -263,7 +265,7 @@ class ValueTable(StorageTable):
             reading.value = self._trace.add(Value(form.dtype, form.shape, summary, origin))
             if self.on_device:
                 self.on_device.share(reading.value, base.value)
-        _bind(reading)
+        _remember_view_value(reading)
 
     def add_overwritten(self, tensor: torch.Tensor, *, index: Any = ..., scattered: bool = False) -> Reading:
         """Return a reading with the new value of a tensor that an op has written at ``index``.
@@ -274,7 +276,7 @@ class ValueTable(StorageTable):
         memory = reading.memory
         if memory is self._no_storage:
             known = self._recognise(reading) and self._trace.values[reading.value].origin != "blank"
-            return reading if known else self._add(reading, "op")
+            return reading if known else self._add_value_to_trace(reading, "op")
         if reading.form.key not in memory.views:  # it is filled without being read
             self._note_if_external(tensor, reading)
         whole = reading.form.bytes >= reading.tensor.untyped_storage().nbytes()
@@ -286,7 +288,7 @@ class ValueTable(StorageTable):
             )
         memory.epoch += 1
         if not self._recognise(reading):
-            self._add(reading, "op")
+            self._add_value_to_trace(reading, "op")
         if whole:
             memory.writes.clear()
             memory.unwatched = False
@@ -300,7 +302,7 @@ class ValueTable(StorageTable):
         memory.blank = memory.unwatched = False
         _note_reuse(memory)
         self._hash(reading)
-        return self._add(reading, "op", name)
+        return self._add_value_to_trace(reading, "op", name)
 
     def note_grown(self, tensor: torch.Tensor) -> None:
         """Note that ``resize_`` has enlarged the tensor, which leaves the new elements uninitialised."""
@@ -328,16 +330,20 @@ class ValueTable(StorageTable):
             digest = part.summary.digest if part.summary else None
             if part.shape == reading.form.shape and digest == reading.digest:
                 reading.value = parts[0]
-                return _bind(reading)
+                return _remember_view_value(reading)
         if not complete:
-            return self._add(reading, "unwatched")
+            return self._add_value_to_trace(reading, "unwatched")
         if known and reading.value > max(parts):
             return reading
-        return self._add(reading, "derived", parents=tuple(parts)) if parts else self.look_up(tensor)
+        return (
+            self._add_value_to_trace(reading, "derived", parents=tuple(parts))
+            if parts
+            else self.look_up(tensor)
+        )
 
     def lose_track(self, tensor: torch.Tensor, *, written: bool, blank: bool = False) -> None:
         """Note that an op that a filter left out has made the tensor, or has ``written`` it."""
-        tensor = host.unwrapped(tensor)
+        tensor = host.unwrap_tensor(tensor)
         if host.is_strided(tensor):
             memory = self.locate(tensor).memory
             memory.unwatched = True
@@ -353,7 +359,7 @@ def _note_reuse(memory: Memory) -> None:
         memory.write_hints.addressed.clear()
 
 
-def _bind(reading: Reading) -> Reading:
+def _remember_view_value(reading: Reading) -> Reading:
     """Remember that this view of the storage now holds the reading's value."""
     memory = reading.memory
     memory.views[reading.form.key] = LastSeen(

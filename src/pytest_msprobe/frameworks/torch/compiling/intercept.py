@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import nn
 
-from pytest_msprobe.frameworks.patches import lifted, patched, unpatched
+from pytest_msprobe.frameworks.patches import original_function, patched, suspend_patches
 from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.frameworks.torch.capture.modes import FunctionMode, WatchingMode
 from pytest_msprobe.frameworks.torch.compiling import entry
@@ -133,12 +133,16 @@ def _set_function(wrapper: FrameType, function: Any) -> None:
 
 
 @contextmanager
-def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
+def intercept_compiled_calls(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
     """Within the block, have ``handler`` make each call of compiled code and return its result."""
     lock = threading.Lock()  # all threads share a wrapper's function, so one replaces it at a time
 
     def replace_function(wrapper: FrameType, compiling: bool) -> None:
-        if compiling and "fn" in wrapper.f_code.co_freevars and torch_compile.stance() != "force_eager":
+        if (
+            compiling
+            and "fn" in wrapper.f_code.co_freevars
+            and torch_compile.current_stance() != "force_eager"
+        ):
             lock.acquire()
             _set_function(wrapper, CompiledCall(wrapper, handler, lock))
 
@@ -149,12 +153,12 @@ def intercepting(handler: Callable[[CompiledCall], Any]) -> Iterator[None]:
     # A wrapper that is made during the check must not keep a patch as the function to compile.
     @functools.wraps(wrap)
     def wrap_unpatched(self: Any, function: Any) -> Any:
-        function = unpatched(function)
-        with lifted():
+        function = original_function(function)
+        with suspend_patches():
             return wrap(self, function)
 
     def initialize_unpatched(self: Any) -> None:
-        with lifted():
+        with suspend_patches():
             initialize(self)
 
     torch_compile.skip_code(CompiledCall.__call__.__code__)
@@ -172,7 +176,7 @@ def hidden_from_compiler() -> Iterator[None]:
 
     Dynamo would otherwise trace them, compile anew because of them, or give up.
     """
-    with lifted(), without_our_hooks(private.global_step_hooks()), _without_our_modes():
+    with suspend_patches(), without_our_hooks(private.global_step_hooks()), _without_our_modes():
         yield
 
 

@@ -69,13 +69,13 @@ class _BaselineMode(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        function = catalog.describe(func)
+        function = catalog.describe_function(func)
         kwargs = kwargs or {}
         name = function.name
         if name == "data_ptr" and self._altered and not is_called_by_torch():
             raise NotImplementedError("a kernel that takes addresses expects the original tensors")
         if self._device is not None:
-            args, kwargs = nests.rebuild((args, kwargs), "", self._with_baseline_device)
+            args, kwargs = nests.map_leaves((args, kwargs), "", self._with_baseline_device)
         built_in = None if function.foreign else BUILT_IN.get(name)
         return (self._references.get(name) or built_in or func)(*args, **kwargs)
 

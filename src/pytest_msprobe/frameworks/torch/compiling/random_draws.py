@@ -33,7 +33,7 @@ class _DropoutDetector(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = catalog.describe(func).name
+        name = catalog.describe_function(func).name
         if dropout.has_rate(name) and dropout.rate_of(name, nests.by_name(args, kwargs or {})):
             self._found.drops = True
         return func(*args, **(kwargs or {}))
@@ -46,11 +46,11 @@ def trial_run(region: Region) -> RandomUse:
     """
     found = RandomUse()
 
-    def run() -> None:
+    def run_and_detect_draws() -> None:
         before = environment.generator_states()
         with suppress(Exception), region.with_grad_and_autocast(), _DropoutDetector(found):
             region(**region.copied_inputs())
         found.draws = not all(map(torch.equal, before, environment.generator_states()))
 
-    run_unwatched(run)
+    run_unwatched(run_and_detect_draws)
     return found

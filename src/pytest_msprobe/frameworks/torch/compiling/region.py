@@ -145,20 +145,22 @@ class Region:
         """
         gradients: Tensors = {}
 
-        def keep(slot: str, leaf: torch.Tensor) -> None:
+        def copy_leaf_gradient(slot: str, leaf: torch.Tensor) -> None:
             if leaf.grad is not None:
                 gradients[slot] = leaf.grad.detach().clone()
 
-        torch_compile.never_trace(keep.__code__)
+        torch_compile.never_trace(copy_leaf_gradient.__code__)
         before = {slot: leaf.grad for slot, leaf in leaves.items()}
         with ExitStack() as stack:
             if self.trains:
                 for slot, leaf in leaves.items():
-                    stack.callback(leaf.register_post_accumulate_grad_hook(partial(keep, slot)).remove)
+                    stack.callback(
+                        leaf.register_post_accumulate_grad_hook(partial(copy_leaf_gradient, slot)).remove
+                    )
             yield gradients
         for slot, leaf in leaves.items():  # a library's code may have made a pass that was not expected
             if slot not in gradients and leaf.grad is not before[slot]:
-                keep(slot, leaf)
+                copy_leaf_gradient(slot, leaf)
 
     def _outputs(self, result: Any, inputs: Tensors, gradients: Tensors) -> Tensors:
         """Gather what the code has returned, the new tensors that it left in its state, and its gradients."""
@@ -198,7 +200,7 @@ class Region:
         """Restore the state from before the call, with these tensors. Yields the function and arguments."""
         stand_ins = {id(self.tensors[slot]): tensor for slot, tensor in tensors.items()}
         with self.in_state(self.state.contents(stand_ins)):
-            yield self._code["function"], *nests.split(self._arguments)
+            yield self._code["function"], *nests.split_args_and_kwargs(self._arguments)
 
     @contextmanager
     def with_grad_and_autocast(self) -> Iterator[None]:
@@ -235,7 +237,7 @@ class Region:
         """Run the eager form on these tensors inside ``around``. Returns its outputs and final state."""
         leaves = {slot: tensors[slot] for slot in self.leaves}
         with self.as_before_the_call(tensors) as (function, _, _), torch.compiler.set_stance("force_eager"):
-            args, kwargs = nests.split(self._arguments | dict(scalars))
+            args, kwargs = nests.split_args_and_kwargs(self._arguments | dict(scalars))
             with self._collecting_gradients(leaves) as gradients, around:
                 result = function(*args, **kwargs)
             if self.drew and not all(map(torch.equal, environment.generator_states(), self._torch_rng_after)):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_msprobe.frameworks.patches import lifted
+from pytest_msprobe.frameworks.patches import suspend_patches
 from pytest_msprobe.frameworks.protocol import CustomOp
 from pytest_msprobe.frameworks.torch import catalog, private
 from pytest_msprobe.frameworks.torch.capture import interpose
@@ -59,7 +59,7 @@ class RegionRecorder:
         """Intercept the calls of compiled code within the block."""
         # A backward pass in compiled code calls our hooks.
         torch_compile.never_trace(OpRecorder.run_guarded.__code__)
-        with intercept.intercepting(self._on_call):
+        with intercept.intercept_compiled_calls(self._on_call):
             yield
 
     def _on_call(self, call: CompiledCall) -> Any:
@@ -71,19 +71,24 @@ class RegionRecorder:
             return call.run_eagerly()
         if not router.is_listening() or not router.is_watching():
             return call.run()
-        with lifted():
+        with suspend_patches():
             region = recorder.run_guarded(Region, call, self._custom)
         if region is None:
             return call.run()
         if recorder.run_guarded(self._must_run_eagerly, region):
             return call.run_eagerly()
         if (module := call.module) is None:
-            return self._record(call, region)
+            return self._run_and_record_region(call, region)
         return interpose.in_scope(
-            recorder, self._modules, module, call.args, call.kwargs, lambda *_: self._record(call, region)
+            recorder,
+            self._modules,
+            module,
+            call.args,
+            call.kwargs,
+            lambda *_: self._run_and_record_region(call, region),
         )
 
-    def _record(self, call: CompiledCall, region: Region) -> Any:
+    def _run_and_record_region(self, call: CompiledCall, region: Region) -> Any:
         """Run the compiled code as one op, and then report the gradients and updates made inside it."""
         __tracebackhide__ = True
         recorder = self._recorder

@@ -104,7 +104,7 @@ class _Attributes(_Container):
         self._names = names
         super().__init__(owner)
 
-    def _get(self, name: str) -> Any:
+    def _read_raw_attribute(self, name: str) -> Any:
         if isinstance(self.owner, type):
             return vars(self.owner).get(name, _MISSING)
         try:
@@ -113,12 +113,12 @@ class _Attributes(_Container):
             return _MISSING
 
     def read(self) -> Items:
-        return [(name, self._get(name)) for name in self._names]
+        return [(name, self._read_raw_attribute(name)) for name in self._names]
 
     def write(self, items: Items) -> None:
         kind: Any = type if isinstance(self.owner, type) else object
         for name, value in items:
-            if self._get(name) is value:
+            if self._read_raw_attribute(name) is value:
                 continue
             if value is _MISSING:
                 kind.__delattr__(self.owner, name)
@@ -223,7 +223,7 @@ class ReachableState:
             self._todo += [(path, part, depth) for part in parts]
         elif isinstance(value, type):
             self._visit_class(value, depth)
-        elif (copier := _copier(value)) is not None:
+        elif (copier := _make_state_copier(value)) is not None:
             self._copies[id(value)] = copier
         elif isinstance(value, nn.Module):
             self.modules.append(value)
@@ -247,12 +247,12 @@ class ReachableState:
     def _queue_items(self, path: str, items: Items, depth: int) -> None:
         for position, (key, value) in enumerate(items):
             if type(value) not in arguments.ATOMS and value is not _MISSING:
-                self._todo.append((_joined(path, key, position), value, depth))
+                self._todo.append((_extend_path(path, key, position), value, depth))
 
     def _visit_object(self, path: str, value: Any, depth: int) -> None:
         with suppress(AttributeError):
             self._visit(path, object.__getattribute__(value, "__dict__"), depth)
-        if slots := _slots(type(value)):  # type: ignore[arg-type]
+        if slots := _slot_names(type(value)):  # type: ignore[arg-type]
             self._keep_container(path, _Attributes(value, slots), depth)
         self._todo.append((path, type(value), depth))
 
@@ -302,7 +302,10 @@ class ReachableState:
         """
         replaced = {key: make() for key, make in self._copies.items()} | dict(stand_ins)
         return [
-            [(replaced.get(id(key), key), _replace(value, replaced)) for key, value in container.items]
+            [
+                (replaced.get(id(key), key), _apply_replacements(value, replaced))
+                for key, value in container.items
+            ]
             for container in self._containers
         ]
 
@@ -336,16 +339,18 @@ def _wrapped_by(value: Any) -> tuple[Any, ...]:
     return ()
 
 
-def _replace(value: Any, replaced: Mapping[int, Any]) -> Any:
+def _apply_replacements(value: Any, replaced: Mapping[int, Any]) -> Any:
     """Return the replacement for a value. A tuple or a partial is rebuilt around replaced items."""
     if id(value) in replaced:
         return replaced[id(value)]
     if isinstance(value, tuple):
-        items = [_replace(item, replaced) for item in value]
+        items = [_apply_replacements(item, replaced) for item in value]
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    elif isinstance(value, partial) and (args := _replace(value.args, replaced)) is not value.args:
-        return partial(value.func, *args, **{k: _replace(v, replaced) for k, v in value.keywords.items()})
+    elif isinstance(value, partial) and (args := _apply_replacements(value.args, replaced)) is not value.args:
+        return partial(
+            value.func, *args, **{k: _apply_replacements(v, replaced) for k, v in value.keywords.items()}
+        )
     return value
 
 
@@ -361,7 +366,7 @@ def _is_handle(value: Any) -> bool:
     return is_named and home.startswith("pytest_msprobe.")
 
 
-def _copier(value: Any) -> Callable[[], Any] | None:
+def _make_state_copier(value: Any) -> Callable[[], Any] | None:
     """For an object that changes as it is used, return a function that makes one in its present state.
 
     Returns None for any other object.
@@ -382,7 +387,7 @@ def _copier(value: Any) -> Callable[[], Any] | None:
     return None
 
 
-def _joined(path: str, key: Any, position: int) -> str:
+def _extend_path(path: str, key: Any, position: int) -> str:
     """Extend a path by a key. A key that is no plain name may be a user's data, so its position is used."""
     if isinstance(key, str) and key in _UNNAMED:
         return path
@@ -411,7 +416,7 @@ def _is_users(value: type | ModuleType) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _slots(kind: type) -> tuple[str, ...]:
+def _slot_names(kind: type) -> tuple[str, ...]:
     """Return the names in the ``__slots__`` of a class and of its bases."""
     members = ((name, value) for base in kind.__mro__ for name, value in vars(base).items())
     if not any("__slots__" in vars(base) for base in kind.__mro__):

@@ -20,7 +20,7 @@ from pytest_msprobe.frameworks.torch.compiling.intercept import (
     CompiledCall,
     StepHooks,
     hidden_from_compiler,
-    intercepting,
+    intercept_compiled_calls,
     our_hooks,
     without_our_hooks,
 )
@@ -37,12 +37,12 @@ class OptimizerSnapshot:
     copies: list[tuple[torch.Tensor, torch.Tensor]]  # each of its tensors, and what that held
 
 
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+def _optimizer_parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _versions(optimizer: Optimizer) -> list[int]:
-    return [private.write_count(parameter) for parameter in _parameters(optimizer)]
+def _parameter_write_counts(optimizer: Optimizer) -> list[int]:
+    return [private.write_count(parameter) for parameter in _optimizer_parameters(optimizer)]
 
 
 class CompiledUpdates:
@@ -63,13 +63,13 @@ class CompiledUpdates:
             return []
         found = []
         for optimizer in region.state.optimizers:
-            parameters = _parameters(optimizer)
+            parameters = _optimizer_parameters(optimizer)
             copies = []
             if self._always_copies or optimizer not in self._updated:
                 state = arguments.tensors_in(list(optimizer.state.values()), "").values()
                 copies = [(tensor, tensor.detach().clone()) for tensor in (*parameters, *state)]
             gradients = {id(parameter): parameter.grad for parameter in parameters}
-            found.append(OptimizerSnapshot(optimizer, _versions(optimizer), gradients, copies))
+            found.append(OptimizerSnapshot(optimizer, _parameter_write_counts(optimizer), gradients, copies))
         return found
 
     def announce(self, earlier: list[OptimizerSnapshot], gradients: Mapping[int, torch.Tensor]) -> None:
@@ -79,7 +79,7 @@ class CompiledUpdates:
         """
         for before in earlier:
             optimizer = before.optimizer
-            if _versions(optimizer) == before.versions:
+            if _parameter_write_counts(optimizer) == before.versions:
                 continue
             self._updated.add(optimizer)
             pre_hooks, post_hooks = map(our_hooks, self._hooks_of(optimizer))
@@ -94,7 +94,7 @@ class CompiledUpdates:
 def _as_before_the_update(before: OptimizerSnapshot, gradients: Mapping[int, torch.Tensor]) -> Iterator[None]:
     """Within the block, give an optimizer's tensors the values and gradients they had before its step."""
     with private.no_function_modes(), private.no_dispatch_modes():
-        now = [(parameter, parameter.grad) for parameter in _parameters(before.optimizer)]
+        now = [(parameter, parameter.grad) for parameter in _optimizer_parameters(before.optimizer)]
         data = [(tensor, tensor.data) for tensor, _ in before.copies]
         for tensor, copy in before.copies:
             tensor.data = copy
@@ -110,7 +110,7 @@ def _as_before_the_update(before: OptimizerSnapshot, gradients: Mapping[int, tor
                 parameter.grad = gradient
 
 
-def monitoring() -> AbstractContextManager[None]:
+def patch_for_monitor() -> AbstractContextManager[None]:
     """Return a patch that runs compiled code as shipped, and reports its updates to a monitor.
 
     A monitor hooks single optimizers, not all of them as a check does.
@@ -133,4 +133,4 @@ def monitoring() -> AbstractContextManager[None]:
         )
         return result
 
-    return intercepting(on_call)
+    return intercept_compiled_calls(on_call)

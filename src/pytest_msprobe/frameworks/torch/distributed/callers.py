@@ -40,7 +40,7 @@ _WRAPPER_FILES = (
 
 
 @lru_cache(maxsize=4096)
-def _role(file: str, function: str) -> _Role:
+def _classify_frame(file: str, function: str) -> _Role:
     """Classify a stack frame by its file and the name of its function."""
     path = Path(file)
     if path.parent in _OUR_FOLDERS:
@@ -59,13 +59,13 @@ def _role(file: str, function: str) -> _Role:
     return "engine" if function == private.ENGINE_FUNCTION else "between"
 
 
-def caller() -> Caller:
+def classify_caller() -> Caller:
     """Tell on whose behalf the current call is made, from the stack up to the nearest module call."""
     frame: FrameType | None = sys._getframe(1)
     in_hook = type(private.current_node()) is private.LeafNode
     outermost_user_frame = None
     while frame is not None:
-        role = _role(frame.f_code.co_filename, frame.f_code.co_name)
+        role = _classify_frame(frame.f_code.co_filename, frame.f_code.co_name)
         if role == "wrapper" or role == "subclass":
             return role
         if role in ("module", "engine") or (role == "user" and not in_hook):
@@ -89,7 +89,7 @@ def python_api_frame() -> FrameType | None:
     return frame if frame and frame.f_code.co_filename.endswith("distributed_c10d.py") else None
 
 
-def locator(root: Path) -> Locator:
+def make_user_line_locator(root: Path) -> Locator:
     """Return a locator of the user's lines, which skips the frames of torch and Triton."""
     triton = PathFinder.find_spec("triton")
     skipped = [_TORCH]

@@ -66,9 +66,9 @@ class CollectiveRecorder:
 
     def on_launch(self, launch: CollectiveLaunch) -> Callable[[], object] | None:
         """Take note of a collective that is about to start. Returns what to call once it has."""
-        return self._recorder.run_guarded(self._begin, launch)
+        return self._recorder.run_guarded(self._begin_collective, launch)
 
-    def _begin(self, launch: CollectiveLaunch) -> Callable[[], object] | None:
+    def _begin_collective(self, launch: CollectiveLaunch) -> Callable[[], object] | None:
         """Number the collective, and decide whose it is: the model's, a running op's, or DDP's or FSDP's."""
         recorder = self._recorder
         builder = self._builder
@@ -82,7 +82,7 @@ class CollectiveRecorder:
         self._counts[launch.channel] += 1
         collective = Collective(launch.name, launch.group, f"{launch.channel}#{self._counts[launch.channel]}")
         builder.crossings.append((collective.key, len(builder.trace.ops)))
-        caller = callers.caller()
+        caller = callers.classify_caller()
         api = callers.python_api_frame()
         backward = self._leaves.backward
         in_python_op = recorder.thread.inside_op or (
@@ -160,7 +160,7 @@ class CollectiveRecorder:
         for reading in readings:
             reading.memory.pending_collective = partial(self._complete_writers, reading.memory)
         if waits or not readings:
-            self._complete(op.collective.key)
+            self._record_if_completed(op.collective.key)
 
     def _pending_writers(self, memory: Memory) -> list[str]:
         """Return the keys of the pending collectives that write this memory."""
@@ -172,9 +172,9 @@ class CollectiveRecorder:
 
     def _complete_writers(self, memory: Memory) -> None:
         for key in self._pending_writers(memory):
-            self._complete(key)
+            self._record_if_completed(key)
 
-    def _complete(self, key: str, *, anyway: bool = False) -> None:
+    def _record_if_completed(self, key: str, *, anyway: bool = False) -> None:
         """Record a pending collective with its results, if it has completed or ``anyway`` is set."""
         if key not in self._pending:
             return
@@ -191,14 +191,14 @@ class CollectiveRecorder:
             if self._pending_writers(reading.memory):
                 reading.memory.pending_collective = partial(self._complete_writers, reading.memory)
         op.outputs = {slot: reading.value for slot, reading in outputs.items()}
-        self._emit(op, outputs)
+        self._record_collective(op, outputs)
 
     def settle(self) -> None:
         """Record every pending collective, complete or not. Call it at the end of a step."""
         for key in list(self._pending):
-            self._complete(key, anyway=True)
+            self._record_if_completed(key, anyway=True)
 
-    def _emit(self, op: Op, outputs: dict[str, Reading]) -> None:
+    def _record_collective(self, op: Op, outputs: dict[str, Reading]) -> None:
         keeps = self._builder.selection.keeps_tensors(op.name, op.op, op.scope.module)
         self._recorder.emit(
             op, None, outputs.values() if keeps and self._builder.options.level != "module" else ()
@@ -226,7 +226,7 @@ class CollectiveRecorder:
         op.device = reading.tensor.device.type
         op.precision = sent_dtype if eps_of(sent_dtype) > eps_of(reading.form.dtype) else None
         op.collective = Collective(collective, group, f"{full_name}@{builder.step}")
-        self._emit(op, {"out": reading})
+        self._record_collective(op, {"out": reading})
 
     def _record_if_delivered(self, tensor: torch.Tensor, reading: Reading) -> Reading | None:
         """Record a tensor whose contents no op explains, if FSDP has gathered it or DDP broadcast it."""

@@ -100,7 +100,7 @@ class TorchNetwork:
         # never enters Python.
         for name in _OPERATORS:
             if (packet := getattr(torch.ops.c10d, name, None)) is not None:
-                kernel = partial(self._dispatch, name, packet.default, private.BACKEND_KEYS)
+                kernel = partial(self._dispatch_and_notify, name, packet.default, private.BACKEND_KEYS)
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
     def is_current(self) -> bool:
@@ -151,12 +151,14 @@ class TorchNetwork:
         finally:
             self._listeners.remove(listener)
 
-    def _dispatch(self, name: str, op: Any, below: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def _dispatch_and_notify(
+        self, name: str, op: Any, below: Any, keys: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """Run a c10d operator on its backend, and tell the listeners before and after it starts."""
         __tracebackhide__ = True
         communication.refuse_in_rerun(_OPERATORS[name][0])
         with private.no_function_modes():
-            launch = self._describe(name, op, args)
+            launch = self._describe_and_count_call(name, op, args)
         callbacks = [listener(launch) for listener in self._listeners]
         with private.no_function_modes():
             result = op.redispatch(keys & below, *args, **kwargs)
@@ -167,7 +169,7 @@ class TorchNetwork:
             callback()
         return result
 
-    def _describe(self, operator: str, op: Any, args: tuple[Any, ...]) -> CollectiveLaunch:
+    def _describe_and_count_call(self, operator: str, op: Any, args: tuple[Any, ...]) -> CollectiveLaunch:
         """Describe a call of a c10d operator, and count it on its channel."""
         name, read_position, write_position = _OPERATORS[operator]
         given = {
@@ -176,7 +178,7 @@ class TorchNetwork:
         }
         ranks = self._ranks_of(dist.ProcessGroup.unbox(given["process_group"]))
         settings: dict[str, Any] = {}
-        if "reduce_op" in given and (kind := _reduction(given["reduce_op"])) is not None:
+        if "reduce_op" in given and (kind := _reduce_op_number(given["reduce_op"])) is not None:
             settings["op"] = _REDUCTIONS[min(kind, len(_REDUCTIONS) - 1)]
         for key in given.keys() & {"root_rank", "src", "dst"}:
             settings[key.removesuffix("_rank")] = ranks[given[key]]
@@ -206,7 +208,7 @@ class TorchNetwork:
             return tuple(range(self.size))
 
 
-def _reduction(boxed: Any) -> int | None:
+def _reduce_op_number(boxed: Any) -> int | None:
     """Return the number of a collective's ``ReduceOp``, or None if it cannot be told.
 
     In older torch the boxed argument does not say, so it is read from the frame of the Python call.
@@ -257,7 +259,7 @@ def joined(rank: int, size: int, folder: Path, backend: str, seconds: float) -> 
     yield
 
 
-def backends() -> list[str]:
+def available_backends() -> list[str]:
     """List the distributed backends that this torch can use."""
     known = dist.Backend.backend_list if dist.is_available() else []
     return [name for name in known if name not in ("undefined", "fake") and dist.is_backend_available(name)]

@@ -31,25 +31,29 @@ class ShardRecorder:
 
     def start(self) -> None:
         """Record the parameters as they are before the first step."""
-        for name, parameter in self._parameters():
-            self._add(name, "initial", parameter)
+        for name, parameter in self._named_parameters():
+            self._add_shard_fingerprint(name, "initial", parameter)
 
-    def _parameters(self) -> list[tuple[str, torch.Tensor]]:
+    def _named_parameters(self) -> list[tuple[str, torch.Tensor]]:
         self._modules.refresh()
         named = self._recorder.values.names.values()
         return [(name, tensor) for origin, name, tensor in named if origin == "parameter"]
 
     def end_pass(self) -> None:
         """Hold on to the gradients that a backward pass has left."""
-        self._grads |= {name: tensor.grad for name, tensor in self._parameters() if tensor.grad is not None}
+        self._grads |= {
+            name: tensor.grad for name, tensor in self._named_parameters() if tensor.grad is not None
+        }
 
     def take_gradients(self, only: set[int] | None) -> None:
         """Record the gradients once in each step: of the parameters whose id() is in ``only``, or of all."""
-        for name, parameter in self._parameters():
+        for name, parameter in self._named_parameters():
             if (only is None or id(parameter) in only) and name in self._grads:
                 held = self._grads.pop(name)
                 if name not in self._taken:
-                    self._add(name, "gradient", held if parameter.grad is None else parameter.grad)
+                    self._add_shard_fingerprint(
+                        name, "gradient", held if parameter.grad is None else parameter.grad
+                    )
                 self._taken.add(name)
 
     def end_step(self) -> None:
@@ -57,14 +61,16 @@ class ShardRecorder:
         self.take_gradients(None)
         self._taken.clear()
         if self._recorder.builder.selection.ran:
-            for name, parameter in self._parameters():
-                self._add(name, "parameter", parameter)
+            for name, parameter in self._named_parameters():
+                self._add_shard_fingerprint(name, "parameter", parameter)
 
-    def _add(self, name: str, role: Role, tensor: Any) -> None:
+    def _add_shard_fingerprint(self, name: str, role: Role, tensor: Any) -> None:
         """Append the fingerprint of this rank's part of one tensor, if the step is selected."""
         builder = self._recorder.builder
         steps = builder.options.steps
-        if (steps and builder.step not in steps) or (local := host.read(host.unwrapped(tensor))) is None:
+        if (steps and builder.step not in steps) or (
+            local := host.read_as_array(host.unwrap_tensor(tensor))
+        ) is None:
             return
         whole = local
         sharers = None

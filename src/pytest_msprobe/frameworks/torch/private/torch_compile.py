@@ -36,7 +36,7 @@ RESUME_CALL_PREFIX = "__resume_at"
 set_callback: Callable[[Any], Any] = probe(f"{_NATIVE}.set_eval_frame")
 
 
-def load() -> Any:
+def import_dynamo() -> Any:
     """Import Dynamo, and return its package."""
     return importlib.import_module("torch._dynamo")
 
@@ -51,7 +51,7 @@ def aot_autograd_module() -> Any:
     return importlib.import_module("torch._functorch.aot_autograd")
 
 
-def stance() -> str:
+def current_stance() -> str:
     """Return the stance that ``torch.compiler.set_stance`` has set."""
     return str(sys.modules[EVAL_FRAME]._stance.stance)
 

@@ -67,7 +67,9 @@ def with_recorded_dropout_mask(snapshot: Snapshot, storage_copies: StorageCopies
     forward = structs.replace(snapshot, backward=(), needs_grad=())
     first = next(iter(forward.tensors))
     ones = {first: np.ones(tuple(forward.tensors[first].shape))}
-    outputs = execute.run(forward, execute.build_tensors(*storage_copies, ones, NO_OVERRIDES), NO_OVERRIDES)
+    outputs = execute.execute_snapshot(
+        forward, execute.build_tensors(*storage_copies, ones, NO_OVERRIDES), NO_OVERRIDES
+    )
     mask = np.asarray(next(iter(execute.read_arrays(outputs).values())) != 0)
     if not snapshot.backward:
         dropout_masks.require_plausible(forward, mask)
@@ -93,7 +95,7 @@ def with_rounded_scalars(snapshot: Snapshot) -> Snapshot:
     def round_scalar(_: str, leaf: Any) -> Any:
         return torch.tensor(leaf, dtype=dtype).item() if isinstance(leaf, float) else leaf
 
-    return structs.replace(snapshot, arguments=nests.rebuild(snapshot.arguments, "", round_scalar))
+    return structs.replace(snapshot, arguments=nests.map_leaves(snapshot.arguments, "", round_scalar))
 
 
 def with_golden_arguments(snapshot: Snapshot, arguments: Mapping[str, Any], op: str) -> Snapshot:
@@ -105,7 +107,7 @@ def with_golden_arguments(snapshot: Snapshot, arguments: Mapping[str, Any], op: 
         function = _function_named(op)
         if function is None or snapshot.written:
             raise CannotReplay(Skip.UNKNOWN_GOLDEN_OP)
-        snapshot = structs.replace(snapshot, func=function, function=catalog.describe(function))
+        snapshot = structs.replace(snapshot, func=function, function=catalog.describe_function(function))
     named = dict(snapshot.arguments)
     for key, value in arguments.items():
         if value is ...:

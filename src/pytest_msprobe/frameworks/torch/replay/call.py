@@ -41,7 +41,7 @@ class Replay:
 
     def __init__(self, snapshot: Snapshot, results: Mapping[str, torch.Tensor]) -> None:
         self._snapshot = snapshot
-        self.results = {slot: host.detached(t) for slot, t in results.items()}
+        self.results = {slot: host.unwrap_and_detach(t) for slot, t in results.items()}
 
     @cached_property
     def snapshot(self) -> Snapshot:
@@ -87,7 +87,7 @@ class Replay:
 
         def gives_same_bits() -> bool:
             tensors = execute.build_tensors(*storage_copies, {}, execute.NO_OVERRIDES)
-            rerun = execute.read_arrays(execute.run(snapshot, tensors, execute.NO_OVERRIDES))
+            rerun = execute.read_arrays(execute.execute_snapshot(snapshot, tensors, execute.NO_OVERRIDES))
             return all(
                 recorded.shape == rerun[slot].shape and recorded.tobytes() == rerun[slot].tobytes()
                 for slot, recorded in execute.read_arrays(self.results).items()

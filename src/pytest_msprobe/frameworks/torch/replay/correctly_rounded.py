@@ -72,24 +72,28 @@ def correctly_rounded_kernels(values: StepValues = correctly_rounded) -> KernelM
 def widen_arguments(named: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments with dense float64 copies of their tensors, and float64 for their dtypes."""
 
-    def widen(_: str, leaf: Any) -> Any:
+    def to_double_precision(_: str, leaf: Any) -> Any:
         if isinstance(leaf, torch.dtype) and (leaf.is_floating_point or leaf.is_complex):
             return torch.complex128 if leaf.is_complex else torch.float64
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(widen("", leaf.dtype), copy=True, memory_format=torch.contiguous_format)
+            return leaf.to(
+                to_double_precision("", leaf.dtype), copy=True, memory_format=torch.contiguous_format
+            )
         return leaf
 
-    found: dict[str, Any] = nests.rebuild(named, "", widen)
+    found: dict[str, Any] = nests.map_leaves(named, "", to_double_precision)
     return found
 
 
 def run_kernel(kernel: Any, named: dict[str, Any], *, written: bool = False) -> dict[str, Array]:
     """Call a kernel. Returns its results by slot and, if ``written``, its arguments as it leaves them."""
-    args, kwargs = nests.split(named)
+    args, kwargs = nests.split_args_and_kwargs(named)
     tensors = arguments.tensors_in(kernel(*args, **kwargs), "result")
     if written:
         tensors = arguments.tensors_in(named, "") | tensors
-    return {slot: array for slot, tensor in tensors.items() if (array := host.read(tensor)) is not None}
+    return {
+        slot: array for slot, tensor in tensors.items() if (array := host.read_as_array(tensor)) is not None
+    }
 
 
 def _run_and_replace_results(
@@ -100,7 +104,7 @@ def _run_and_replace_results(
     Views, random draws, uninitialised tensors and kernels whose meaning depends on the dtype are left as they
     are.
     """
-    function = catalog.describe(func, True)
+    function = catalog.describe_function(func, True)
     named = nests.by_name(args, kwargs)
     given = arguments.tensors_in(named, "")
     only_changes_layout = (
@@ -112,7 +116,7 @@ def _run_and_replace_results(
     has_no_exact_form = function.blank or TIED_TO_DTYPE.search(function.name)
     if only_changes_layout or draws or has_no_exact_form or not all(map(host.is_strided, given.values())):
         return func(*args, **kwargs)
-    before = nests.rebuild(
+    before = nests.map_leaves(
         named, "", lambda _, leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
     )
     result = func(*args, **kwargs)
@@ -123,5 +127,5 @@ def _run_and_replace_results(
     own = given | arguments.tensors_in(result, "result")
     for slot, array in values(KernelStep(func, function.name, before, own, exact)).items():
         if slot in own and tuple(own[slot].shape) == array.shape:
-            host.write(own[slot], array)
+            host.overwrite_values(own[slot], array)
     return result

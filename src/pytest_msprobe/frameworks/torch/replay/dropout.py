@@ -34,13 +34,13 @@ def is_masking(function: OpDescription) -> bool:
 def with_mask(name: str, mask: Array, in_place: bool) -> Callable[..., Any]:
     """Return a function with the signature of the dropout ``name`` that keeps the elements in ``mask``."""
 
-    def dropout(input: torch.Tensor, p: float = 0.5, *_: Any, **__: Any) -> Any:
+    def apply_given_mask(input: torch.Tensor, p: float = 0.5, *_: Any, **__: Any) -> Any:
         kept = torch.from_numpy(mask).to(input.device)
         factor = kept.to(input.dtype) * (1 / (1 - p) if p < 1 else 0.0)
         result = input.mul_(factor) if in_place else input * factor
         return (result, kept) if name == "native_dropout" else result
 
-    return dropout
+    return apply_given_mask
 
 
 @contextmanager
@@ -52,14 +52,14 @@ def dropout_switched_off() -> Iterator[None]:
 
     def with_zero_rate(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call_with_zero_rate(*args: Any, **kwargs: Any) -> Any:
             named = nests.by_name(args, kwargs)
             if "dropout" in name and "1" not in named:
                 named["p"] = 0.0
-            positional, keywords = nests.split(without_dropout(name, named))
+            positional, keywords = nests.split_args_and_kwargs(without_dropout(name, named))
             return function(*positional, **keywords)
 
-        return call
+        return call_with_zero_rate
 
     with ExitStack() as stack:
         for name, function in list(vars(torch.nn.functional).items()):

@@ -74,7 +74,7 @@ def _argument_restorer(
 ) -> Callable[[str, Any], Any]:
     """Return the function that turns each of a snapshot's arguments into the rerun's argument."""
 
-    def restore(slot: str, leaf: Any) -> Any:
+    def restore_argument(slot: str, leaf: Any) -> Any:
         """Put a tensor back in its slot, copy a generator, or override a dtype or a device."""
         if slot in tensors:
             return tensors[slot]
@@ -88,10 +88,10 @@ def _argument_restorer(
             return torch.device(overrides.device)
         return leaf
 
-    return restore
+    return restore_argument
 
 
-def run(snapshot: Snapshot, tensors: Tensors, overrides: Overrides) -> Tensors:
+def execute_snapshot(snapshot: Snapshot, tensors: Tensors, overrides: Overrides) -> Tensors:
     """Make the call on ``tensors``, and return its outputs by slot, or its gradients if it is backward.
 
     The call may write to ``tensors``, and they stay as it leaves them.
@@ -106,8 +106,8 @@ def run(snapshot: Snapshot, tensors: Tensors, overrides: Overrides) -> Tensors:
         elif slot in leaves:
             tensors[slot] = leaves[slot].clone()
     tensors |= {slot: tensors[first] for slot, first in snapshot.same.items()}
-    named = nests.rebuild(snapshot.arguments, "", _argument_restorer(snapshot, tensors, overrides))
-    args, kwargs = nests.split(named)
+    named = nests.map_leaves(snapshot.arguments, "", _argument_restorer(snapshot, tensors, overrides))
+    args, kwargs = nests.split_args_and_kwargs(named)
     if snapshot.generator is not None:
         environment.set_generator_state(snapshot.generator, snapshot.device)
     with ExitStack() as stack:
@@ -133,13 +133,15 @@ def run(snapshot: Snapshot, tensors: Tensors, overrides: Overrides) -> Tensors:
 
 def read_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     """Read tensors as NumPy arrays, leaving out any that cannot be read."""
-    return {slot: array for slot, tensor in tensors.items() if (array := host.read(tensor)) is not None}
+    return {
+        slot: array for slot, tensor in tensors.items() if (array := host.read_as_array(tensor)) is not None
+    }
 
 
 def call_with_float64_dtypes(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a kernel with float64 in the place of each narrower dtype among its arguments."""
 
-    def widened(value: Any) -> Any:
+    def widen_dtype(value: Any) -> Any:
         return torch.float64 if isinstance(value, torch.dtype) and value in NARROW_FLOATS else value
 
-    return func(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
+    return func(*map(widen_dtype, args), **{key: widen_dtype(value) for key, value in kwargs.items()})

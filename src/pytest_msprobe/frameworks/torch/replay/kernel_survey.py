@@ -43,7 +43,7 @@ class KernelSurvey(private.DispatchMode):  # type: ignore[misc]
         self._remember_digests(tensors)
         try:
             with self:
-                results = execute.run(snapshot, tensors, execute.NO_OVERRIDES)
+                results = execute.execute_snapshot(snapshot, tensors, execute.NO_OVERRIDES)
         except Exception as error:
             return self._problem or SkipReason(Skip.RERUN_RAISED, type(error).__name__)
         self._check_digests(results)
@@ -53,7 +53,7 @@ class KernelSurvey(private.DispatchMode):  # type: ignore[misc]
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        function = catalog.describe(func, True)
+        function = catalog.describe_function(func, True)
         named = nests.by_name(args, kwargs)
         if not (function.native or function.ignored or isinstance(func, private.HigherOrderOp)):
             self._problem = self._problem or SkipReason(Skip.CALLS_UNVERIFIED_OP, function.name)
@@ -127,10 +127,10 @@ def run_refusing_addresses(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     It is for use within a kernel mode, on tensors that are not the op's original ones.
     """
 
-    def refuse() -> None:
+    def refuse_replay() -> None:
         raise NotImplementedError("a kernel that takes addresses expects the original tensors")
 
-    return _run_kernel(func, args, kwargs, refuse)
+    return _run_kernel(func, args, kwargs, refuse_replay)
 
 
 def _run_kernel(
@@ -175,4 +175,4 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _storage_digest(tensor: torch.Tensor) -> str:
-    return digest_bytes(np.asarray(host.read(_bytes_of(tensor))).data, b"")
+    return digest_bytes(np.asarray(host.read_as_array(_bytes_of(tensor))).data, b"")

@@ -1,7 +1,7 @@
 """Rerun a call on sparse or nested tensors from strided stand-ins, which can be widen and perturbed.
 
-A stand-in holds what ``host.read`` gives for the tensor. Inside the rerun it is converted back to the layout
-of the original tensor, which is called its pattern here.
+A stand-in holds what ``host.read_as_array`` gives for the tensor. Inside the rerun it is converted back to
+the layout of the original tensor, which is called its pattern here.
 """
 
 from __future__ import annotations
@@ -32,21 +32,21 @@ def involves_layout(kernel: str, tensors: Mapping[str, torch.Tensor]) -> bool:
 def call_correctly_rounded(kernel: Any, function: OpDescription, named: dict[str, Any]) -> Any:
     """Call such a kernel, and replace its results and its writes by its float64 ones, rounded."""
 
-    def widen(_: str, leaf: Any) -> Any:
+    def widen_to_float64(_: str, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return leaf.to(torch.float64, copy=True) if leaf.is_floating_point() else leaf.clone()
         return torch.float64 if isinstance(leaf, torch.dtype) and leaf.is_floating_point else leaf
 
-    def call(given: dict[str, Any]) -> Any:
-        args, kwargs = nests.split(given)
+    def call_kernel(given: dict[str, Any]) -> Any:
+        args, kwargs = nests.split_args_and_kwargs(given)
         return kernel(*args, **kwargs)
 
     try:
-        wide = nests.rebuild(named, "", widen)
-        exact = arguments.tensors_in(call(wide), "")
+        wide = nests.map_leaves(named, "", widen_to_float64)
+        exact = arguments.tensors_in(call_kernel(wide), "")
     except RuntimeError:  # The layout or the kernel does not support float64.
-        return call(named)
-    result = call(named)
+        return call_kernel(named)
+    result = call_kernel(named)
     own = arguments.tensors_in(named, "")
     for slot, after in arguments.tensors_in(wide, "").items():
         if slot.partition(".")[0] in function.writes:
@@ -57,7 +57,7 @@ def call_correctly_rounded(kernel: Any, function: OpDescription, named: dict[str
         # Indices are kept: for the widen tensors, a kernel may leave out those that its backward needs.
         return exact[slot].to(leaf.dtype) if is_new and leaf.is_floating_point() and slot in exact else leaf
 
-    return nests.rebuild(result, "", round_exact)
+    return nests.map_leaves(result, "", round_exact)
 
 
 def _sparse_like(pattern: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -132,7 +132,7 @@ def _into_layout(
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return a strided copy on the host, or None if the tensor cannot be read."""
-    array = host.read(tensor)
+    array = host.read_as_array(tensor)
     return None if array is None else host.to_torch(array.copy())
 
 
@@ -187,14 +187,16 @@ class CallOnStandIns:
         moved_parts: dict[int, torch.Tensor] = {}
         pairs: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
-        def restore(slot: str, leaf: Any) -> Any:
+        def restore_layout(slot: str, leaf: Any) -> Any:
             if slot not in self.patterns:
                 return leaf
             tensor = _into_layout(self.patterns[slot], leaf, moved_parts)
             pairs[slot] = leaf, tensor
             return tensor
 
-        positional, keywords = nests.split(nests.rebuild(nests.by_name(args, kwargs), "", restore))
+        positional, keywords = nests.split_args_and_kwargs(
+            nests.map_leaves(nests.by_name(args, kwargs), "", restore_layout)
+        )
         result = self.func(*positional, **keywords)
         for slot in self.written:
             given, tensor = pairs[slot]
@@ -213,9 +215,9 @@ class CallWithStandInGradients:
     gradients: Mapping[str, torch.Tensor]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return nests.rebuild(self.func(*args, **kwargs), "out", self._converted)
+        return nests.map_leaves(self.func(*args, **kwargs), "out", self._prepare_for_gradient)
 
-    def _converted(self, slot: str, output: Any) -> Any:
+    def _prepare_for_gradient(self, slot: str, output: Any) -> Any:
         if slot not in self.gradients:
             return output
         if _is_strided_nested(output):

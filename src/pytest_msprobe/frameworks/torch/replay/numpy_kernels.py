@@ -27,7 +27,7 @@ def _addmm(term: Array, left: Array, right: Array, *, beta: float = 1, alpha: fl
     return alpha * (left @ right) + (beta * term if beta else 0)
 
 
-def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_numpy_reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     """Give one of NumPy's reductions the signature of torch's kernel."""
 
     def reduce(x: Array, axes: list[int] | None = None, keep: bool = False, dtype: object = None) -> Any:
@@ -44,8 +44,8 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "addmm": _addmm,
     "addmv": _addmm,
     "baddbmm": _addmm,
-    "sum": _reduction(np.sum),
-    "mean": _reduction(np.mean),
+    "sum": _wrap_numpy_reduction(np.sum),
+    "mean": _wrap_numpy_reduction(np.mean),
     "add": lambda left, right, alpha=1: left + alpha * right,
     "mul": np.multiply,
     "div": np.divide,
@@ -58,12 +58,12 @@ def numpy_kernels() -> KernelMode:
 
 
 def _run_in_numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    function = catalog.describe(func, True)
+    function = catalog.describe_function(func, True)
     if function.view or function.ignored or function.name in _COPIES or getattr(func, "is_view", False):
         return func(*args, **kwargs)
     if _DECOMPOSED.search(function.name) and (decomposition := private.decompositions().get(func)):
         return decomposition(*args, **kwargs)
     if function.name not in _KERNELS or not function.native:
         raise CannotReplay(Skip.NO_OTHER_CODE)
-    given = [host.read(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+    given = [host.read_as_array(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
     return host.to_torch(np.array(_KERNELS[function.name](*given, **kwargs), order="C"))

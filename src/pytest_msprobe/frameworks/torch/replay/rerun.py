@@ -26,7 +26,7 @@ from pytest_msprobe.frameworks.torch.replay.execute import NO_OVERRIDES, Overrid
 from pytest_msprobe.frameworks.torch.replay.numpy_kernels import numpy_kernels
 from pytest_msprobe.frameworks.torch.replay.plain import plain_kernels
 from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands
-from pytest_msprobe.frameworks.torch.replay.screen.parts import parts
+from pytest_msprobe.frameworks.torch.replay.screen.parts import split_into_smaller_calls
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot, StorageCopies, copy_storages
 from pytest_msprobe.frameworks.torch.unwatched import run_unwatched
 from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, OutputPart, Way
@@ -112,7 +112,7 @@ class Rerunner:
 
     @property
     def saturates(self) -> bool:
-        return self._snapshot.device.type == "npu" and npu.saturates()
+        return self._snapshot.device.type == "npu" and npu.clamps_on_overflow()
 
     @cached_property
     def _inputs(self) -> dict[str, Array]:
@@ -124,7 +124,7 @@ class Rerunner:
                 continue
             if slot in snapshot.before:
                 found[slot] = snapshot.before[slot].view(host.numpy_type(tensor)).reshape(tuple(tensor.shape))
-            elif (array := host.read(tensor)) is not None:
+            elif (array := host.read_as_array(tensor)) is not None:
                 found[slot] = array
             else:
                 raise CannotReplay(Skip.UNREADABLE_INPUT)
@@ -157,7 +157,9 @@ class Rerunner:
         snapshot = self._snapshot
         changed = set()
         for slot in self._inputs.keys() & recorded.keys() - {*snapshot.written, *snapshot.zeroed}:
-            now = host.read(snapshot.tensors[slot]) if slot in snapshot.before else self._inputs[slot]
+            now = (
+                host.read_as_array(snapshot.tensors[slot]) if slot in snapshot.before else self._inputs[slot]
+            )
             then = recorded[slot].summary
             if then and now is not None and then.digest != digest(flatten(now), recorded[slot].dtype):
                 changed.add(slot)
@@ -171,7 +173,7 @@ class Rerunner:
         tensors = execute.build_tensors(*self._storage_copies(), {}, NO_OVERRIDES)
         before = {slot: array.tobytes() for slot, array in execute.read_arrays(tensors).items()}
         try:
-            execute.run(snapshot, tensors, NO_OVERRIDES)
+            execute.execute_snapshot(snapshot, tensors, NO_OVERRIDES)
         except Exception as error:
             raise CannotReplay(self._failure_reason(error)) from None
         if self._writes_shared_storage:
@@ -185,13 +187,13 @@ class Rerunner:
         inputs = inputs or {}
         try:
             if way == "device":
-                return self._run(self._snapshot, NO_OVERRIDES, inputs)
+                return self._run_on_fresh_tensors(self._snapshot, NO_OVERRIDES, inputs)
             if way == "again":
-                return self._run(self._snapshot, NO_OVERRIDES, inputs, aligned=True)
+                return self._run_on_fresh_tensors(self._snapshot, NO_OVERRIDES, inputs, aligned=True)
             if way == "wide":
                 return self._run_without_narrowing(inputs)
             if way == "float64":
-                return self._run(self._baseline_snapshot, execute.FLOAT64_ON_CPU, inputs)
+                return self._run_on_fresh_tensors(self._baseline_snapshot, execute.FLOAT64_ON_CPU, inputs)
             if way == "other code":
                 return self._run_other_code()
             if way in ("own", "plain"):
@@ -210,7 +212,7 @@ class Rerunner:
     def screen(self, slots: Collection[str], *, rough: bool) -> Iterator[OutputPart]:
         try:
             if self._can_be_split:
-                yield from screen.pieces(self._operands(slots), rough=rough)
+                yield from screen.parts_with_references(self._screening_operands(slots), rough=rough)
         except Exception as error:
             raise CannotReplay(self._failure_reason(error)) from error
 
@@ -218,7 +220,7 @@ class Rerunner:
         try:
             if not self._can_be_split:
                 return
-            for part, results in parts(self._operands(self._outputs.keys())):
+            for part, results in split_into_smaller_calls(self._screening_operands(self._outputs.keys())):
                 yield Rerunner(part, results, partial(copy_storages, part), self._baseline_settings)
         except Exception as error:
             raise CannotReplay(self._failure_reason(error)) from error
@@ -234,7 +236,7 @@ class Rerunner:
         arrays = (*self._inputs.values(), *self._outputs.values())
         return not self._writes_shared_storage and all(array.dtype.kind != "c" for array in arrays)
 
-    def _operands(self, slots: Collection[str]) -> Operands:
+    def _screening_operands(self, slots: Collection[str]) -> Operands:
         return Operands(self._baseline_snapshot, self._results, self._inputs, self._outputs, slots)
 
     def altered(self, arguments: Mapping[str, Any], op: str) -> Rerunner:
@@ -279,16 +281,16 @@ class Rerunner:
         instead.
         """
         if overrides is not NO_OVERRIDES:
-            return self._run(snapshot, overrides, inputs)
+            return self._run_on_fresh_tensors(snapshot, overrides, inputs)
         with without_fused_rnn(snapshot.function.name), correctly_rounded_kernels():
-            return self._run(snapshot, overrides, inputs)
+            return self._run_on_fresh_tensors(snapshot, overrides, inputs)
 
     def _run_without_narrowing(self, inputs: Arrays) -> Arrays:
         """Run the call in float64, and turn the casts inside it into casts to float64 too."""
         if self._baseline_snapshot.generator is not None:
             raise CannotReplay(Skip.DTYPE_DRAWS_OTHERS)
         with KernelMode(_dispatch_in_float64):
-            return self._run(self._baseline_snapshot, execute.FLOAT64_ON_CPU, inputs)
+            return self._run_on_fresh_tensors(self._baseline_snapshot, execute.FLOAT64_ON_CPU, inputs)
 
     @cached_property
     def _baseline_snapshot(self) -> Snapshot:
@@ -325,7 +327,7 @@ class Rerunner:
         if self._reference is None and not self._snapshot.function.native:
             raise CannotReplay(Skip.ONLY_USER_CODE)
         with nullcontext() if self.independent else numpy_kernels():
-            return self._run(self._baseline_snapshot, execute.FLOAT64_ON_CPU, {})
+            return self._run_on_fresh_tensors(self._baseline_snapshot, execute.FLOAT64_ON_CPU, {})
 
     def _run_in_own_dtypes(self, way: Way, inputs: Arrays) -> Arrays:
         """Run the call on the baseline in its own dtypes, to learn how much rounding is normal.
@@ -342,7 +344,7 @@ class Rerunner:
         else:
             kernels = correctly_rounded_kernels()
         with kernels:
-            return self._run(snapshot, Overrides(str(self._baseline)), inputs)
+            return self._run_on_fresh_tensors(snapshot, Overrides(str(self._baseline)), inputs)
 
     @cached_property
     def _writes_shared_storage(self) -> bool:
@@ -356,7 +358,7 @@ class Rerunner:
         users = Counter(storages.values())
         return any(users[storages[slot]] > 1 for slot in snapshot.written if slot in storages)
 
-    def _run(
+    def _run_on_fresh_tensors(
         self, snapshot: Snapshot, overrides: Overrides, inputs: Arrays, *, aligned: bool = False
     ) -> Arrays:
         """Run the call on fresh tensors. Returns its outputs, and the arguments that it changed."""
@@ -372,12 +374,12 @@ class Rerunner:
                 for slot, array in self._inputs.items()
             }
         values_before = {
-            slot: np.array(host.read(tensors[snapshot.same.get(slot, slot)]))
+            slot: np.array(host.read_as_array(tensors[snapshot.same.get(slot, slot)]))
             for slot in self._possible_undeclared_writes(snapshot)
         }
-        outputs = execute.read_arrays(execute.run(snapshot, tensors, overrides))
+        outputs = execute.read_arrays(execute.execute_snapshot(snapshot, tensors, overrides))
         for slot, before in values_before.items():
-            after = np.asarray(host.read(tensors[slot]))
+            after = np.asarray(host.read_as_array(tensors[slot]))
             if before.tobytes() == after.tobytes():
                 outputs.pop(written_slot(slot), None)
             else:

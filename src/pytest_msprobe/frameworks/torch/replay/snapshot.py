@@ -79,7 +79,7 @@ def take_snapshot(
     if not (function.native or _is_safe_to_rerun(function, template)):
         return None
     # No gradient goes back through a write to a stand-in.
-    forward_only = not all(host.is_strided(host.unwrapped(tensors[slot])) for slot in declared)
+    forward_only = not all(host.is_strided(host.unwrap_tensor(tensors[slot])) for slot in declared)
     grad_enabled = torch.is_grad_enabled() and not function.kernel and not forward_only
     bases = _bases_of_written_views(tensors, declared) if grad_enabled and declared else {}
     held = {}
@@ -148,7 +148,7 @@ def _local_part(tensor: torch.Tensor, *, writes_view: bool) -> torch.Tensor | No
     gradient.
     """
     is_distributed = host.is_distributed(tensor)
-    local = host.unwrapped(tensor) if is_distributed else tensor
+    local = host.unwrap_tensor(tensor) if is_distributed else tensor
     has_no_values = local.is_meta and not local.is_nested
     if has_no_values or private.is_wrapped(local):
         return None
@@ -159,7 +159,7 @@ def _local_part(tensor: torch.Tensor, *, writes_view: bool) -> torch.Tensor | No
 
 def _with_cloned_generators(template: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments with each generator replaced by a clone, which keeps the state that it has now."""
-    cloned: dict[str, Any] = nests.rebuild(
+    cloned: dict[str, Any] = nests.map_leaves(
         template, "", lambda _, leaf: leaf.clone_state() if isinstance(leaf, torch.Generator) else leaf
     )
     return cloned
@@ -273,14 +273,16 @@ def _copy_storage(views: list[torch.Tensor]) -> tuple[Array, int]:
     lowest = min(int(view.storage_offset()) for view in views)
     if lowest > _LARGE_OFFSET:
         start = (lowest // _OFFSET_ALIGNMENT - 1) * _OFFSET_ALIGNMENT
-    ends = [host.extent(tuple(view.shape), view.stride(), int(view.storage_offset())) for view in views]
+    ends = [
+        host.storage_end_index(tuple(view.shape), view.stride(), int(view.storage_offset())) for view in views
+    ]
     span = views[0].as_strided((max(start, *ends) - start,), (1,), start)
     # Toggling the lazy bits off gives the numbers as they are stored.
     if span.is_conj():
         span = span.conj()
     if span.is_neg():
         span = private.negated_view(span)
-    memory = host.read(span)
+    memory = host.read_as_array(span)
     if memory is None:
         raise ValueError("its memory has been freed")
     return memory.copy(), start

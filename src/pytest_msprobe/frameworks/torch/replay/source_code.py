@@ -19,7 +19,7 @@ from pytest_msprobe.frameworks.torch.references import BUILT_IN
 from pytest_msprobe.frameworks.torch.replay.snapshot import Layout, Snapshot, view_of
 from pytest_msprobe.repro import spelling
 from pytest_msprobe.repro.case import Case, NoRepro
-from pytest_msprobe.repro.literals import literal
+from pytest_msprobe.repro.literals import value_to_source
 from pytest_msprobe.trace.fingerprint import flatten
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import argument_slot, forward_slot, gradient_slot, is_written_slot
@@ -67,7 +67,7 @@ def write_case(
     clone_lines, passed = _clone_written_leaves(snapshot, layouts, names)
     op, modules, search_path = function_source(snapshot.func, snapshot.function.native, root)
     listed = ", ".join(
-        spelling.argument(key, argument_source(value, key, passed, data))
+        spelling.spell_argument(key, argument_source(value, key, passed, data))
         for key, value in snapshot.arguments.items()
     )
     call_lines = _with_torch_state(snapshot, data, f"result = {op}({listed})")
@@ -165,7 +165,7 @@ def _fuzz_lines(
     passed = {slot: names[snapshot.same.get(slot, slot)] for slot in names}
     op, modules, search_path = function_source(snapshot.func, snapshot.function.native, root)
     sources = {key: argument_source(value, key, passed, data) for key, value in snapshot.arguments.items()}
-    args, kwargs = nests.split(sources)
+    args, kwargs = nests.split_args_and_kwargs(sources)
     listed = [op, *args]
     if kwargs:
         entries = ", ".join(f"{key!r}: {text}" for key, text in kwargs.items())
@@ -254,7 +254,7 @@ def argument_source(value: Any, slot: str, names: Mapping[str, str], data: dict[
             return f"torch.device({str(leaf)!r})"
         return str(leaf) if isinstance(leaf, arguments.CONSTANTS) else None
 
-    return literal(value, slot, names, torch_literal)
+    return value_to_source(value, slot, names, torch_literal)
 
 
 def _name_in_torch(func: Any) -> str | None:

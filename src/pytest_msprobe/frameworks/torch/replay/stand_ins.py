@@ -77,7 +77,7 @@ def _with_original_tensors(
         return None
     return structs.replace(
         snapshot,
-        arguments=nests.rebuild(snapshot.arguments, "", lambda slot, leaf: tensors.get(slot, leaf)),
+        arguments=nests.map_leaves(snapshot.arguments, "", lambda slot, leaf: tensors.get(slot, leaf)),
         tensors={slot: held for slot, held in snapshot.tensors.items() if slot not in tensors},
         before={slot: copy for slot, copy in snapshot.before.items() if slot not in tensors},
         same={slot: first for slot, first in snapshot.same.items() if slot not in tensors},

@@ -86,7 +86,7 @@ def run_sample(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[
     first = next(iter(tensors), "").partition(".")[0]
     snapshot = structs.replace(
         original,
-        arguments=nests.rebuild(original.arguments, "", sample.sizes.get),
+        arguments=nests.map_leaves(original.arguments, "", sample.sizes.get),
         tensors=tensors,
         before={
             slot: flatten(array)
@@ -111,13 +111,13 @@ def run_sample(original: Snapshot, sample: Sample, baseline: Baseline) -> tuple[
 def _run_forward(snapshot: Snapshot) -> tuple[Snapshot, Tensors]:
     """Make the forward call. Returns its snapshot, with any undeclared writes noted, and its results."""
     copies = execute.build_tensors(*copy_storages(snapshot), {}, NO_OVERRIDES)
-    outputs = execute.run(snapshot, copies, NO_OVERRIDES)
+    outputs = execute.execute_snapshot(snapshot, copies, NO_OVERRIDES)
     written = {id(copies[slot]) for slot in snapshot.written}
     undeclared_writes = tuple(
         slot
         for slot, before in snapshot.before.items()
         if id(copies[slot]) not in written
-        and np.asarray(host.read(copies[slot])).tobytes() != before.tobytes()
+        and np.asarray(host.read_as_array(copies[slot])).tobytes() != before.tobytes()
     )
     results = {slot: t for slot, t in outputs.items() if is_written_slot(slot) or id(t) not in written}
     results |= {written_slot(slot): copies[slot] for slot in undeclared_writes}
@@ -142,6 +142,6 @@ def _run_backward(
             values = np.take(values, np.arange(size), axis, mode="wrap")
         tensors[slot] = _build_tensor(original.tensors[slot], values, sample.arrangements[slot])
     snapshot = structs.replace(forward, tensors=tensors, backward=original.backward)
-    return snapshot, execute.run(
+    return snapshot, execute.execute_snapshot(
         snapshot, execute.build_tensors(*copy_storages(snapshot), {}, NO_OVERRIDES), NO_OVERRIDES
     )

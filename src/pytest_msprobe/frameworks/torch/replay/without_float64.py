@@ -80,7 +80,7 @@ def _grouped_mm(
     return result.to(out_dtype or input.dtype)
 
 
-def _unscale(self: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+def _unscale_and_flag_inf(self: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
     """Unscale the gradients as a ``GradScaler`` does, and set ``found_inf`` if one is not finite."""
     for grad in self:
         if not grad.isfinite().all():
@@ -109,6 +109,6 @@ def _update_scale(
 
 _REFERENCES: dict[str, Callable[..., Any]] = {
     "_grouped_mm": _grouped_mm,
-    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale_and_flag_inf,
     "_amp_update_scale_": _update_scale,
 }

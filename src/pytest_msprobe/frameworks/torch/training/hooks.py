@@ -26,10 +26,10 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
-def innermost(optimizer: object) -> object:
+def unwrap_optimizer(optimizer: object) -> object:
     """Return the optimizer that does the work, from inside wrappers such as Accelerate's or Lightning's."""
     inner = getattr(optimizer, "optimizer", None)
-    return innermost(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
+    return unwrap_optimizer(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
 
 
 def once_gradients_are_ready(
@@ -46,7 +46,7 @@ def once_gradients_are_ready(
         return None
     announced = False
 
-    def announcing(*given: Any, **named: Any) -> Any:
+    def run_closure_and_announce(*given: Any, **named: Any) -> Any:
         nonlocal announced
         loss = closure(*given, **named)
         if not announced:  # LBFGS calls it again and again
@@ -55,8 +55,8 @@ def once_gradients_are_ready(
         return loss
 
     if "closure" in kwargs:
-        return args, kwargs | {"closure": announcing}
-    return (args[0], announcing, *args[2:]), kwargs
+        return args, kwargs | {"closure": run_closure_and_announce}
+    return (args[0], run_closure_and_announce, *args[2:]), kwargs
 
 
 class _Thread(threading.local):
@@ -170,7 +170,7 @@ class TrainingHooks:
         """Announce the update of a followed optimizer. torch calls this before every ``step``."""
         if (
             not self._is_users_program()
-            or innermost(optimizer) is not optimizer
+            or unwrap_optimizer(optimizer) is not optimizer
             or not self._follows(optimizer)
         ):
             return None
@@ -179,12 +179,12 @@ class TrainingHooks:
             return None
         nested = bool(steps)
 
-        def announce() -> None:
+        def announce_update() -> None:
             self._updates += 1
             self._trained = {key for key, training in self._in_training_mode.items() if training}
             self._announce(optimizer, nested, False)
 
-        changed = once_gradients_are_ready(announce, args, kwargs)
+        changed = once_gradients_are_ready(announce_update, args, kwargs)
         if changed and not nested:  # the closure is the pass
             self._listener.before_pass()
         steps.append((optimizer, sys._getframe(1)))
@@ -208,7 +208,7 @@ class TrainingHooks:
         def step(scaler: object, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             before = self._updates
-            inner = innermost(optimizer)
+            inner = unwrap_optimizer(optimizer)
             result = original(scaler, optimizer, *args, **kwargs)
             skipped = self._updates == before and self._is_users_program() and not self._steps_under_way()
             if skipped and isinstance(inner, Optimizer) and self._follows(inner):

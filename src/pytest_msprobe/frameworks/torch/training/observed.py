@@ -16,12 +16,12 @@ from pytest_msprobe.frameworks.optimizers import UpdateSettings
 from pytest_msprobe.frameworks.patches import patched
 from pytest_msprobe.frameworks.protocol import Observer, RecorderContext
 from pytest_msprobe.frameworks.torch import private
-from pytest_msprobe.frameworks.torch.capture.modules import modules_in, roots
-from pytest_msprobe.frameworks.torch.compiling.updates import monitoring
+from pytest_msprobe.frameworks.torch.capture.modules import modules_in, root_models_by_path
+from pytest_msprobe.frameworks.torch.compiling.updates import patch_for_monitor
 from pytest_msprobe.frameworks.torch.distributed import callers
 from pytest_msprobe.frameworks.torch.distributed.network import CollectiveLaunch, TorchNetwork
 from pytest_msprobe.frameworks.torch.private import torch_compile
-from pytest_msprobe.frameworks.torch.training.hooks import innermost
+from pytest_msprobe.frameworks.torch.training.hooks import unwrap_optimizer
 from pytest_msprobe.frameworks.torch.training.state import TorchTrainingState
 
 # Marks a hook as one that is not saved. Otherwise saving a checkpoint would warn of our hooks.
@@ -37,7 +37,7 @@ class TorchObservedTraining(TorchTrainingState):
     def __init__(self, model: object, optimizer: object, context: RecorderContext) -> None:
         super().__init__(model, optimizer)
         self._network = context.network
-        self._locator = callers.locator(context.root)
+        self._locator = callers.make_user_line_locator(context.root)
         self._hooked: dict[int, tuple[torch.Tensor, int]] = {}  # each parameter, and the key of our hook
         self._hooks = ExitStack()
         self._pending_collectives: list[
@@ -92,7 +92,7 @@ class TorchObservedTraining(TorchTrainingState):
         with ExitStack() as stack:
             stack.callback(self._hooked.clear)
             stack.enter_context(self._hooks)
-            stack.enter_context(monitoring())
+            stack.enter_context(patch_for_monitor())
             hook_new()
             stack.enter_context(self._patch_module_calls(observer if calls else None, hook_new))
             for name, optimizer in self._optimizers.items():
@@ -125,7 +125,7 @@ class TorchObservedTraining(TorchTrainingState):
         """Hook one parameter's gradient before and after it is accumulated. Returns the first hook's key."""
         had_gradient = False
 
-        def arriving(gradient: torch.Tensor | None) -> None:
+        def on_gradient_arrival(gradient: torch.Tensor | None) -> None:
             nonlocal had_gradient
             with self.unseen():
                 held = self.read(tensor.grad)
@@ -133,14 +133,14 @@ class TorchObservedTraining(TorchTrainingState):
             if passes:
                 observer.arrived(name, gradient)
 
-        def accumulated(_: torch.Tensor) -> None:
+        def on_gradient_accumulated(_: torch.Tensor) -> None:
             observer.accumulated(name, had_gradient)
 
-        torch_compile.never_trace(arriving.__code__)  # compiled code may make the backward pass
-        torch_compile.never_trace(accumulated.__code__)
-        stored = tensor.register_post_accumulate_grad_hook(accumulated)
+        torch_compile.never_trace(on_gradient_arrival.__code__)  # compiled code may make the backward pass
+        torch_compile.never_trace(on_gradient_accumulated.__code__)
+        stored = tensor.register_post_accumulate_grad_hook(on_gradient_accumulated)
         self._hooks.callback(stored.remove)
-        handle = tensor.register_hook(_mark_unserializable(arriving))
+        handle = tensor.register_hook(_mark_unserializable(on_gradient_arrival))
         self._hooks.callback(handle.remove)
         return int(handle.id)
 
@@ -155,7 +155,7 @@ class TorchObservedTraining(TorchTrainingState):
         depth = 0
         paths = {id(module): (path, module) for path, module in modules_in(self._model)}
         # A compiled module's own call cannot be seen, so its wrapper takes its path.
-        for root in roots(self._model).values():
+        for root in root_models_by_path(self._model).values():
             for wrapper in root.modules():
                 if known := paths.get(id(private.children(wrapper).get(private.COMPILED_CHILD))):
                     paths[id(wrapper)] = known
@@ -194,7 +194,7 @@ class TorchObservedTraining(TorchTrainingState):
         self._report_finished_collectives(observer)
         with self.unseen():
             scale = getattr(optimizer, "grad_scale", None)
-            if _overflowed(optimizer):
+            if _scaler_found_inf(optimizer):
                 self.unscaled_by = 0.0
             else:
                 self.unscaled_by = 1.0 if scale is None else float(scale)
@@ -223,7 +223,7 @@ class TorchObservedTraining(TorchTrainingState):
             __tracebackhide__ = True
             before = self._updates
             result = step(scaler, optimizer, *args, **kwargs)
-            if self._updates == before and (name := names.get(id(innermost(optimizer)))):
+            if self._updates == before and (name := names.get(id(unwrap_optimizer(optimizer)))):
                 self._report_finished_collectives(observer)
                 observer.updated(name, True)
             return result
@@ -238,13 +238,13 @@ class TorchObservedTraining(TorchTrainingState):
         frame = callers.python_api_frame()
         waits = frame is not None and frame.f_locals.get("async_op") is False
 
-        def launched() -> None:
+        def on_collective_launched() -> None:
             if waits and launch.wait():
                 _report_outputs(observer, launch)
             elif launch.writes:
                 self._pending_collectives.append(launch)
 
-        return launched
+        return on_collective_launched
 
     def _report_finished_collectives(self, observer: Observer) -> None:
         """Report the outputs of the asynchronous collectives that have ended, and drop the others.
@@ -263,18 +263,20 @@ def _report_outputs(observer: Observer, launch: CollectiveLaunch) -> None:
         observer.communicated(f"{launch.name}.output", tensor)
 
 
-def _overflowed(optimizer: Optimizer) -> bool:
+def _scaler_found_inf(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, "found_inf", False))
 
 
 def _update_settings(group: dict[str, Any]) -> UpdateSettings:
     """Read the settings of a parameter group that decide how large its updates are."""
 
-    def number(key: str, default: float) -> float:
+    def read_hyperparameter(key: str, default: float) -> float:
         value = group.get(key)
         return float(value) if isinstance(value, int | float | torch.Tensor) else default
 
     stops = "tolerance_grad" in group  # LBFGS stands still once it has converged, so no update is expected
     return UpdateSettings(
-        0.0 if stops else number("lr", 0.0), number("weight_decay", 0.0), number("eps", 1e-8)
+        0.0 if stops else read_hyperparameter("lr", 0.0),
+        read_hyperparameter("weight_decay", 0.0),
+        read_hyperparameter("eps", 1e-8),
     )

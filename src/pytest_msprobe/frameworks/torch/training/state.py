@@ -14,8 +14,12 @@ from torch.optim import Optimizer
 from pytest_msprobe.frameworks import optimizers
 from pytest_msprobe.frameworks.protocol import UpdateListener
 from pytest_msprobe.frameworks.torch import host, private
-from pytest_msprobe.frameworks.torch.capture.modules import modules_in, roots
-from pytest_msprobe.frameworks.torch.training.hooks import TrainingHooks, innermost, once_gradients_are_ready
+from pytest_msprobe.frameworks.torch.capture.modules import modules_in, root_models_by_path
+from pytest_msprobe.frameworks.torch.training.hooks import (
+    TrainingHooks,
+    once_gradients_are_ready,
+    unwrap_optimizer,
+)
 from pytest_msprobe.trace.records import Array
 
 # These keys of a parameter group choose an implementation or list its parameters, and do not change the
@@ -34,14 +38,16 @@ class TorchTrainingState:
     def __init__(self, model: object, optimizer: object) -> None:
         self._model = model
         self._optimizers: dict[str, Optimizer] = optimizers.name_optimizers(
-            map(innermost, optimizers.as_list(optimizer)), lambda item: isinstance(item, Optimizer), "torch"
+            map(unwrap_optimizer, optimizers.as_list(optimizer)),
+            lambda item: isinstance(item, Optimizer),
+            "torch",
         )
         self._called_modules: dict[
             int, nn.Module
         ] = {}  # with no model, the modules that the block has called
-        roots(model)  # raises now if it is not a model
+        root_models_by_path(model)  # raises now if it is not a model
 
-    def _models(self) -> object:
+    def _given_or_called_models(self) -> object:
         """Return the given model or, without one, the modules that the block has called, by name."""
         if self._model is not None:
             return self._model
@@ -50,10 +56,12 @@ class TorchTrainingState:
             found[optimizers.free_name(type(module).__name__, found)] = module
         return found
 
-    def _named(self, table_of: Callable[[Any], dict[str, Any]]) -> dict[int, tuple[str, torch.Tensor]]:
+    def _named_tensors_by_id(
+        self, table_of: Callable[[Any], dict[str, Any]]
+    ) -> dict[int, tuple[str, torch.Tensor]]:
         """Return the parameters or the buffers of all modules, each with its name, by its id()."""
         found: dict[int, tuple[str, torch.Tensor]] = {}
-        for path, module in modules_in(self._models()):
+        for path, module in modules_in(self._given_or_called_models()):
             for name, tensor in table_of(module).items():
                 if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
                     found.setdefault(id(tensor), (f"{path}.{name}".lstrip("."), tensor))
@@ -63,13 +71,13 @@ class TorchTrainingState:
         """Return those that need a gradient or belong to an optimizer. Any outside the model is numbered."""
         groups = (group for optimizer in self._optimizers.values() for group in optimizer.param_groups)
         updated = {id(tensor): tensor for group in groups for tensor in group["params"]}
-        named = self._named(private.own_parameters)
+        named = self._named_tensors_by_id(private.own_parameters)
         found = {name: t for key, (name, t) in named.items() if key in updated or t.requires_grad}
         others = (t for key, t in updated.items() if key not in named and not torch.nn.parameter.is_lazy(t))
         return found | {f"parameter{number}": tensor for number, tensor in enumerate(others)}
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        return dict(self._named(private.own_buffers).values())
+        return dict(self._named_tensors_by_id(private.own_buffers).values())
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {name: t.grad for name, t in self.parameters().items() if t.grad is not None}
@@ -102,12 +110,12 @@ class TorchTrainingState:
     def updates(self, before: Callable[[dict[str, Any]], None]) -> Iterator[None]:
         """Call ``before`` with the gradients whenever one of the optimizers is about to use them."""
 
-        def announce(optimizer: Optimizer) -> None:
+        def announce_update(optimizer: Optimizer) -> None:
             with self.unseen():
                 before(self._gradients_of(optimizer))
 
         def hook(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return once_gradients_are_ready(partial(announce, optimizer), args, kwargs)
+            return once_gradients_are_ready(partial(announce_update, optimizer), args, kwargs)
 
         with ExitStack() as stack:
             for optimizer in self._optimizers.values():
@@ -121,7 +129,7 @@ class TorchTrainingState:
     def listening(self, listener: UpdateListener, *, only_named: bool) -> AbstractContextManager[object]:
         """Tell ``listener`` of passes and updates. Unless ``only_named``, follow any optimizer that steps."""
 
-        def announce(optimizer: Optimizer, nested: bool, skipped: bool) -> None:
+        def announce_update(optimizer: Optimizer, nested: bool, skipped: bool) -> None:
             with self.unseen():
                 name = optimizers.register_optimizer(self._optimizers, optimizer, _group_numbers)
                 own = _group_numbers(optimizer)
@@ -129,14 +137,16 @@ class TorchTrainingState:
                 update = optimizers.Update(name, groups, self._gradients_of(optimizer), nested, skipped)
                 listener.before_update(self, update)
 
-        def follows(optimizer: Optimizer) -> bool:
+        def should_follow_optimizer(optimizer: Optimizer) -> bool:
             return not only_named or any(optimizer is known for known in self._optimizers.values())
 
-        def adopt(module: nn.Module) -> None:
+        def note_called_module(module: nn.Module) -> None:
             if self._model is None and not only_named:
                 self._called_modules.setdefault(id(module), module)
 
-        return TrainingHooks(listener, announce, follows, adopt).attached()
+        return TrainingHooks(
+            listener, announce_update, should_follow_optimizer, note_called_module
+        ).attached()
 
     def has_other_optimizer(self, updated: Collection[str]) -> bool:
         """Whether any optimizer in the process holds a trainable parameter that is not in ``updated``."""
@@ -156,4 +166,4 @@ class TorchTrainingState:
             yield
 
     def read(self, value: object) -> Array | None:
-        return host.read(host.unwrapped(value)) if isinstance(value, torch.Tensor) else None
+        return host.read_as_array(host.unwrap_tensor(value)) if isinstance(value, torch.Tensor) else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytest_msprobe.judge.reasons import Reason, Why, quoted
+from pytest_msprobe.judge.reasons import Reason, Why, reason_from_sentence
 from pytest_msprobe.judge.run.blame import CauseFinder, moves_only
 from pytest_msprobe.judge.run.edits import CAUSE_BY_ORIGIN, Edit
 from pytest_msprobe.judge.run.port import dialects
@@ -64,9 +64,9 @@ class PortCauseFinder(CauseFinder):
         else:
             op = actual.ops[ours[0]]
             code = Why.PORT_HAS_OTHER_OPS
-        reasons = [Reason(code, ours=_listed(actual, ours), theirs=_listed(golden, theirs))]
-        if hint := _hint(actual, ours) or _hint(golden, theirs):
-            reasons.append(quoted(hint))
+        reasons = [Reason(code, ours=_format_op_list(actual, ours), theirs=_format_op_list(golden, theirs))]
+        if hint := _differing_default_hint(actual, ours) or _differing_default_hint(golden, theirs):
+            reasons.append(reason_from_sentence(hint))
         return Finding.because(op, "port", *reasons, position=ours[0] if ours else at)
 
     def _port_skips_first(self, at: int, ours: list[int], theirs: list[int]) -> bool:
@@ -101,14 +101,14 @@ class PortCauseFinder(CauseFinder):
             parts = self._actual.values[total].parents
             extra = [part for part in parts if tracker.partner.get(part) not in theirs]
             if len(extra) < len(parts):
-                index = _sender(self._actual, (extra or parts)[-1], at)
+                index = _last_gradient_sender(self._actual, (extra or parts)[-1], at)
                 reason = Reason(Why.PORT_ADDS_GRADIENT)
                 return Finding.because(self._actual.ops[index], "port", reason, position=index)
         agreeing = {self._golden.values[tracker.partner[v]].content for v in ours if v in tracker.partner}
         for total in theirs - tracker.measured_golden:
             parts = self._golden.values[total].parents
             extra = [part for part in parts if self._golden.values[part].content not in agreeing]
-            index = _sender(self._golden, (extra or parts)[-1], -1) if len(parts) > 1 else -1
+            index = _last_gradient_sender(self._golden, (extra or parts)[-1], -1) if len(parts) > 1 else -1
             if index >= 0 and len(extra) < len(parts):
                 reason = Reason(Why.PORT_LACKS_GRADIENT)
                 return Finding.because(
@@ -117,7 +117,7 @@ class PortCauseFinder(CauseFinder):
         return None
 
 
-def _sender(trace: Trace, gradient: int, default: int) -> int:
+def _last_gradient_sender(trace: Trace, gradient: int, default: int) -> int:
     """Return the last op that has sent this gradient. It may only have passed it on, as a sum does."""
     senders = (n for n, op in enumerate(trace.ops) if op.kind == "op" and gradient in op.outputs.values())
     return max(senders, default=default)
@@ -172,7 +172,7 @@ def _with_arguments(op: Op) -> str:
     return f"{op.op}({', '.join(shown)})" if shown and op.phase == "forward" else op.op
 
 
-def _listed(trace: Trace, indexes: list[int]) -> str:
+def _format_op_list(trace: Trace, indexes: list[int]) -> str:
     """List the first few of these ops. Only the first is shown with its arguments."""
     if not indexes:
         return "nothing"
@@ -182,7 +182,7 @@ def _listed(trace: Trace, indexes: list[int]) -> str:
     return ", ".join(names)
 
 
-def _hint(trace: Trace, indexes: list[int]) -> str:
+def _differing_default_hint(trace: Trace, indexes: list[int]) -> str:
     """Return a hint if the first of these ops is MindSpore's, and has a default unlike torch's."""
     if not indexes or dialects.framework_of(trace) != "mindspore":
         return ""

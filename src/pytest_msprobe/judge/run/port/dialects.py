@@ -56,7 +56,7 @@ def is_statistic(name: str) -> bool:
     return torch_style_name(name).endswith(("running_mean", "running_var"))
 
 
-def settings(op: Op, framework: str) -> dict[str, Any]:
+def shared_op_settings(op: Op, framework: str) -> dict[str, Any]:
     """Return an op's settings that both frameworks have, and whose effect can be smaller than rounding."""
     found = {
         name: next((op.arguments[key] for key in keys if key in op.arguments), default)

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from msgspec import structs
 
 from pytest_msprobe.judge.call.flat_replay import FlatReplay
-from pytest_msprobe.judge.reasons import Reason, Why, quoted
+from pytest_msprobe.judge.reasons import Reason, Why, reason_from_sentence
 from pytest_msprobe.judge.rules import RuleBook
 from pytest_msprobe.judge.run.agreement import UNLIKE
 from pytest_msprobe.judge.run.judge import RunJudge
@@ -85,7 +85,7 @@ class PortJudge(RunJudge):
             self._judge_port_record(index, op)
         tracker.arrays = {}
 
-    def _pair(self, ours: int, theirs: int, phase: str, *, excused: bool = False) -> None:
+    def _pair_values(self, ours: int, theirs: int, phase: str, *, excused: bool = False) -> None:
         """Pair two values. The golden's reshaped copies of its value count as measured too."""
         state = self.tracker.state_of(ours)
         self.tracker.record_pair(
@@ -120,7 +120,7 @@ class PortJudge(RunJudge):
             theirs = self._similar.nearest(ours, external=external)
             if theirs is not None and self.agreement.can_pair(ours, theirs):
                 self._their_names[value.name] = self.golden.values[theirs].name
-                self._pair(ours, theirs, "")
+                self._pair_values(ours, theirs, "")
                 return
         if value.origin == "parameter" and not self.findings.faults:
             reason = Reason(Why.PORT_HAS_UNPAIRED_WEIGHT, name=value.name)
@@ -136,7 +136,7 @@ class PortJudge(RunJudge):
         """
         tracker = self.tracker
         first = next(iter(op.inputs.values()), None)
-        if first not in tracker.partner or not dialects.settings(op, "") or first is None:
+        if first not in tracker.partner or not dialects.shared_op_settings(op, "") or first is None:
             return False
         same = self._similar.copies(tracker.partner[first]) or [tracker.partner[first]]
         namesakes = [self.golden.ops[n] for n in self._forward_ops[op.scope.step, op.op]]
@@ -150,7 +150,7 @@ class PortJudge(RunJudge):
             return False
         reasons = [Reason(Why.PORT_HAS_OTHER_SETTINGS)]
         if hint := dialects.hint_for_settings(op, changes[0]):
-            reasons.append(quoted(hint))
+            reasons.append(reason_from_sentence(hint))
         self.changes.report_fault(
             Finding.because(op, "arguments", *reasons, position=index, changes=changes[0])
         )
@@ -170,7 +170,7 @@ class PortJudge(RunJudge):
             if theirs is None or not self.agreement.rule_accepts(self._rule(op, value), ours, theirs):
                 self._add_uncompared_row(op, slot)
                 return
-            self._pair(ours, theirs, op.phase, excused=True)
+            self._pair_values(ours, theirs, op.phase, excused=True)
         ruling = self.agreement.assess(ours, theirs)
         self.findings.rows.append(
             Row(
@@ -183,7 +183,7 @@ class PortJudge(RunJudge):
                 input_error=state.error,
             )
         )
-        self._pair(ours, theirs, op.phase)
+        self._pair_values(ours, theirs, op.phase)
 
     def _take_record(self, op: Op) -> Op | None:
         """Return the golden's record of the same name, and mark it as taken."""

@@ -36,8 +36,8 @@ class PortErrorTracker(ErrorTracker):
 
     def changed_arguments(self, op: Op, golden: Op) -> tuple[dict[str, tuple[Any, Any]], float]:
         """Return the settings that both frameworks have and that differ, as (old, new)."""
-        new = dialects.settings(op, dialects.framework_of(self.actual.trace))
-        old = dialects.settings(golden, dialects.framework_of(self.golden.trace))
+        new = dialects.shared_op_settings(op, dialects.framework_of(self.actual.trace))
+        old = dialects.shared_op_settings(golden, dialects.framework_of(self.golden.trace))
         return {key: (old[key], new[key]) for key in old if new.get(key, old[key]) != old[key]}, 0.0
 
 

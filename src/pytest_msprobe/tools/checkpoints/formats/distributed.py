@@ -13,7 +13,7 @@ import numpy as np
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor
 from pytest_msprobe.tools.checkpoints.formats import pickles, torch_file
-from pytest_msprobe.tools.checkpoints.formats.pickles import PickledCall, members
+from pytest_msprobe.tools.checkpoints.formats.pickles import PickledCall, items_or_attributes
 from pytest_msprobe.tools.checkpoints.formats.source import FileRange, Show, checked_form, indexed_file
 from pytest_msprobe.trace.records import Array, numpy_dtype
 
@@ -49,7 +49,7 @@ class Chunked:
         chunks = [c for c in self.chunks if all(0 <= n - c.offsets[k] < c.sizes[k] for k, n in enumerate(at))]
         dtype, shape, _ = checked_form(self.dtype, self.shape[depth:], self.name, self.index)
 
-        def part(chunk: Chunk) -> Array:
+        def read_chunk(chunk: Chunk) -> Array:
             stored = torch_file.read(chunk.source).tensors.get("tensor")
             if stored is None or stored.dtype != dtype or math.prod(stored.shape) != math.prod(chunk.sizes):
                 raise chunk.source.damaged(f"its part of {self.name} is not what {METADATA} describes")
@@ -58,11 +58,11 @@ class Chunked:
 
         def read() -> Array:
             if len(chunks) == 1 and chunks[0].sizes[depth:] == shape:
-                return part(chunks[0])
+                return read_chunk(chunks[0])
             whole = np.zeros(shape, numpy_dtype(dtype))
             for chunk in chunks:
                 spans = zip(chunk.offsets[depth:], chunk.sizes[depth:], strict=True)
-                whole[tuple(slice(start, start + size) for start, size in spans)] = part(chunk)
+                whole[tuple(slice(start, start + size) for start, size in spans)] = read_chunk(chunk)
             return whole
 
         more = len({chunk.source.path for chunk in chunks}) - 1
@@ -81,31 +81,33 @@ class Metadata:
     metadata: dict[str, Any]
 
 
-def load(folder: Path, show: Show) -> Metadata:
+def load_metadata(folder: Path, show: Show) -> Metadata:
     """Parse the folder's .metadata."""
     index = FileRange.of(folder / METADATA, show)
     file = cache(lambda name: indexed_file(folder, name, index.shown, show))
     with index.parsing("its list of chunks"), index.open() as stream:
-        found = Metadata({}, {}, members(pickles.load(stream)[0]))
+        found = Metadata({}, {}, items_or_attributes(pickles.load(stream)[0]))
         places = {}
-        for key, place in members(found.metadata["storage_data"]).items():
-            key = members(key)
-            place = members(place)
+        for key, place in items_or_attributes(found.metadata["storage_data"]).items():
+            key = items_or_attributes(key)
+            place = items_or_attributes(place)
             if place.get("transform_descriptors"):
                 raise MsprobeError(f"{show(folder)} is compressed. Save it without stream extensions.")
             source = file(place["relative_path"]).part(place["offset"], place["length"])
-            places[key["fqn"], _sizes(key.get("offset"))] = source
-        for name, entry in members(found.metadata["state_dict_metadata"]).items():
+            places[key["fqn"], _unpickle_shape(key.get("offset"))] = source
+        for name, entry in items_or_attributes(found.metadata["state_dict_metadata"]).items():
             if entry.name == "BytesStorageMetadata":
                 found.objects[str(name)] = places[name, ()]
             else:
-                found.tensors[str(name)] = _chunked(name, members(entry), places, index)
+                found.tensors[str(name)] = _build_chunked_tensor(
+                    name, items_or_attributes(entry), places, index
+                )
     return found
 
 
 def read(folder: Path, show: Show) -> Checkpoint:
     """List the folder's tensors, and the tensors and numbers within its other objects."""
-    stored = load(folder, show)
+    stored = load_metadata(folder, show)
     found = Checkpoint(show(folder), "torch distributed")
     found.tensors = {name: chunked.tensor() for name, chunked in stored.tensors.items()}
     for name, source in stored.objects.items():
@@ -117,15 +119,21 @@ def read(folder: Path, show: Show) -> Checkpoint:
     return found
 
 
-def _chunked(name: str, entry: dict[str, Any], places: dict[Any, FileRange], index: FileRange) -> Chunked:
+def _build_chunked_tensor(
+    name: str, entry: dict[str, Any], places: dict[Any, FileRange], index: FileRange
+) -> Chunked:
     """Build a tensor's entry, and check that its chunks lie within it and add up to its size."""
-    shape = _sizes(entry["size"])
+    shape = _unpickle_shape(entry["size"])
     properties = entry["properties"]
     chunks = {}
-    dtype = properties.state[0] if isinstance(properties.state, tuple) else members(properties)["dtype"]
-    for chunk in map(members, entry["chunks"]):
-        offsets = _sizes(chunk["offsets"])
-        sizes = _sizes(chunk["sizes"])
+    dtype = (
+        properties.state[0]
+        if isinstance(properties.state, tuple)
+        else items_or_attributes(properties)["dtype"]
+    )
+    for chunk in map(items_or_attributes, entry["chunks"]):
+        offsets = _unpickle_shape(chunk["offsets"])
+        sizes = _unpickle_shape(chunk["sizes"])
         if not math.prod(sizes):
             continue
         if not all(0 <= at < at + n <= end for at, n, end in zip(offsets, sizes, shape, strict=True)):
@@ -138,6 +146,6 @@ def _chunked(name: str, entry: dict[str, Any], places: dict[Any, FileRange], ind
     return Chunked(name, dtype.name, shape, list(chunks.values()), index)
 
 
-def _sizes(value: Any) -> tuple[int, ...]:
+def _unpickle_shape(value: Any) -> tuple[int, ...]:
     """Convert a pickled ``torch.Size``, a sequence or None to a tuple of integers."""
     return tuple(map(int, value.args[0] if isinstance(value, PickledCall) else value or ()))

@@ -14,7 +14,7 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor
 from pytest_msprobe.tools.checkpoints.formats import megatron_layers as layers
 from pytest_msprobe.tools.checkpoints.formats import torch_file
-from pytest_msprobe.tools.checkpoints.formats.pickles import members
+from pytest_msprobe.tools.checkpoints.formats.pickles import items_or_attributes
 from pytest_msprobe.tools.checkpoints.formats.source import FileRange, Show
 
 RANK = re.compile(r"mp_rank_(\d\d)(?:_(\d{3}))?(_\d{3})?")
@@ -31,7 +31,7 @@ class _RankFolder:
 
     @property
     def state(self) -> dict[Any, Any]:
-        return members(self.saved.value)
+        return items_or_attributes(self.saved.value)
 
     def chunks(self) -> list[dict[str, Tensor]]:
         """Return the rank's part of the model, or its several parts under a virtual pipeline."""
@@ -60,7 +60,7 @@ def read(folder: Path, show: Show) -> Checkpoint:
     """Join the tensor-parallel and pipeline-parallel ranks in one iteration's folder."""
     grid = _open_ranks(folder, show)
     first = grid[0][0]
-    args = members(first.state.get("args"))
+    args = items_or_attributes(first.state.get("args"))
     tensor_size = len(grid[0])
     chunks = [[rank.chunks() for rank in stage] for stage in grid]
     virtual = len(chunks[0][0])
@@ -73,7 +73,7 @@ def read(folder: Path, show: Show) -> Checkpoint:
     layers_before = Counter[str]()
     for chunk, stage in product(range(virtual), chunks):  # the order in which a batch passes through them
         merged = layers.merge_ranks([rank[chunk] for rank in stage], args, show(folder))
-        for name, tensor in _renumbered(merged, layers_before).items():
+        for name, tensor in _renumber_layers(merged, layers_before).items():
             found.tensors[name] = layers.with_copy(found.tensors.get(name), tensor)
     layers.tie_embeddings(found.tensors, args)
     layers.mark_padding(found.tensors, args, tensor_size)
@@ -94,7 +94,7 @@ def _open_ranks(folder: Path, show: Show) -> list[list[_RankFolder]]:
     """Open every rank, and return them by pipeline stage and then by tensor rank."""
     matches = [match for inner in sorted(folder.iterdir()) if (match := RANK.fullmatch(inner.name))]
     first = _open_rank(folder / matches[0][0], show)
-    args = members(first.state.get("args"))
+    args = items_or_attributes(first.state.get("args"))
     version = first.state.get("checkpoint_version")
     remedy = f"Compare the ranks' files one by one, as in {show(first.saved.source.path)}"
     if any(match[3] for match in matches) or layers.int_setting(args, "expert_model_parallel_size") > 1:
@@ -117,7 +117,7 @@ def _open_ranks(folder: Path, show: Show) -> list[list[_RankFolder]]:
     stages, tensor_size = sizes
     has_stages = stages > 1 or matches[0][2] is not None
 
-    def rank(stage: int, number: int) -> _RankFolder:
+    def open_rank_folder(stage: int, number: int) -> _RankFolder:
         place = folder / (f"mp_rank_{number:02d}_{stage:03d}" if has_stages else f"mp_rank_{number:02d}")
         if not place.is_dir():
             raise MsprobeError(
@@ -126,7 +126,7 @@ def _open_ranks(folder: Path, show: Show) -> list[list[_RankFolder]]:
             )
         return first if place == first.folder else _open_rank(place, show)
 
-    return [[rank(stage, number) for number in range(tensor_size)] for stage in range(stages)]
+    return [[open_rank_folder(stage, number) for number in range(tensor_size)] for stage in range(stages)]
 
 
 def _open_rank(folder: Path, show: Show) -> _RankFolder:
@@ -136,7 +136,7 @@ def _open_rank(folder: Path, show: Show) -> _RankFolder:
     )
 
 
-def _renumbered(tensors: dict[str, Tensor], layers_before: Counter[str]) -> dict[str, Tensor]:
+def _renumber_layers(tensors: dict[str, Tensor], layers_before: Counter[str]) -> dict[str, Tensor]:
     """Number a stage's layers within the whole model, since each stage counts its own from 0.
 
     ``layers_before`` counts the layers of earlier stages in each stack, and is updated with these.

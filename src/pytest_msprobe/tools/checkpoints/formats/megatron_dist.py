@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from pytest_msprobe.tools.checkpoints.contents import Checkpoint, concatenate
+from pytest_msprobe.tools.checkpoints.contents import Checkpoint, concatenate_lazily
 from pytest_msprobe.tools.checkpoints.formats import distributed, torch_file
 from pytest_msprobe.tools.checkpoints.formats import megatron_layers as layers
-from pytest_msprobe.tools.checkpoints.formats.pickles import members
+from pytest_msprobe.tools.checkpoints.formats.pickles import items_or_attributes
 from pytest_msprobe.tools.checkpoints.formats.source import FileRange, Show
 
 CONFIG = "metadata.json"
@@ -33,14 +33,14 @@ def is_in(folder: Path) -> bool:
 
 def read(folder: Path, show: Show) -> Checkpoint:
     """List the tensors, with each stack split into one tensor for each layer and expert."""
-    stored = distributed.load(folder, show)
+    stored = distributed.load_metadata(folder, show)
     found = Checkpoint(show(folder), "Megatron torch_dist", megatron=True)
     common = _common_state(folder, stored, show)
-    args = members(common.get("args"))
-    flattened = members(stored.metadata.get("mcore_data"))
+    args = items_or_attributes(common.get("args"))
+    flattened = items_or_attributes(stored.metadata.get("mcore_data"))
     sizes = f"torch_dist {[layers.int_setting(args, key) for key in _SIZES]}"
     for name, chunked in stored.tensors.items():
-        is_flattened = "nd_reformulated_orig_global_shape" in members(flattened.get(name))
+        is_flattened = "nd_reformulated_orig_global_shape" in items_or_attributes(flattened.get(name))
         if distributed.WITH_GAPS in name or is_flattened:
             found.add(name, dataclasses.replace(chunked.tensor(), layout=sizes))
             continue
@@ -60,11 +60,11 @@ def _common_state(folder: Path, stored: distributed.Metadata, show: Show) -> dic
     Newer releases keep it among the objects, each of which is saved in a list.
     """
     if (folder / _COMMON).exists():
-        return members(torch_file.load(FileRange.of(folder / _COMMON, show)).value)
+        return items_or_attributes(torch_file.load(FileRange.of(folder / _COMMON, show)).value)
     for name, source in stored.objects.items():
         if name.startswith("common_state/"):
             value = torch_file.load(source).value
-            return members(value[0] if isinstance(value, list) and value else value)
+            return items_or_attributes(value[0] if isinstance(value, list) and value else value)
     return {}
 
 
@@ -85,4 +85,4 @@ def _join_gated_halves(found: Checkpoint) -> None:
         gate = found.tensors[f"{name}_w"]
         rest = found.tensors.get(f"{name}_v")
         if rest and gate.shape and gate.form == rest.form:
-            found.add(name, concatenate([found.tensors.pop(name + half) for half in ("_w", "_v")], 0))
+            found.add(name, concatenate_lazily([found.tensors.pop(name + half) for half in ("_w", "_v")], 0))

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytest_msprobe.errors import MsprobeError
-from pytest_msprobe.tools.checkpoints.contents import Tensor, concatenate
+from pytest_msprobe.tools.checkpoints.contents import Tensor, concatenate_lazily
 
 Args = Mapping[str, Any]
 
 
-def _ending(layers: str, parts: str) -> re.Pattern[str]:
+def _name_suffix_pattern(layers: str, parts: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![^.])({layers})\.({parts})\d*$")
 
 
@@ -21,13 +21,13 @@ _VOCABULARY = re.compile(
     r"(?<![^.])((word_embeddings(_for_head)?|output_layer)\.(weight|bias)|lm_head\.bias)$"
 )
 # Fused QKV keeps each group of heads together, so its parts join like any other rows.
-_COLUMN = _ending(
+_COLUMN = _name_suffix_pattern(
     "linear_(qkv|q|kv|fc1|q_proj|q_up_proj|kv_up_proj)|query_key_value|query|key_value|dense_h_to_4h|eh_proj",
     "weight|bias",
 )
 _ROW_LAYERS = r"linear_proj|linear_fc2|\w*attention\.dense|dense_4h_to_h"
-_ROW = _ending(_ROW_LAYERS, "weight")
-_ROW_BIAS = _ending(_ROW_LAYERS, "bias")
+_ROW = _name_suffix_pattern(_ROW_LAYERS, "weight")
+_ROW_BIAS = _name_suffix_pattern(_ROW_LAYERS, "bias")
 _REPLICATED = re.compile(
     r"(layer_?norm|input_norm|attention_norm|final_norm)[._](weight|bias)$"
     r"|(position_embeddings|tokentype_embeddings|router|pooler\.dense|binary_head)\.\w+$"
@@ -65,7 +65,7 @@ def merge_ranks(ranks: Sequence[dict[str, Tensor]], args: Args, shown: str) -> d
                 f"{odd.file}. The ranks are of different checkpoints: copy it again."
             )
         else:
-            found[name] = concatenate(parts, axis, 2 if _is_gated(name, ranks[0], args) else 1)
+            found[name] = concatenate_lazily(parts, axis, 2 if _is_gated(name, ranks[0], args) else 1)
     return found
 
 

@@ -34,7 +34,7 @@ def read(source: FileRange) -> Checkpoint:
         str, tuple[str, list[int], list[FileRange]]
     ] = {}  # a large tensor is saved as several values
     with source.parsing("its list of tensors"), source.open() as stream:
-        for _, size in _fields(stream, source.size, source):
+        for _, size in _read_protobuf_fields(stream, source.size, source):
             name, kind, dims, content = _read_value(stream, size, source)
             slices.setdefault(name, (kind, dims, []))[2].append(content)
     for name, (kind, dims, parts) in slices.items():
@@ -59,7 +59,7 @@ def _read_value(stream: IO[bytes], length: int, source: FileRange) -> tuple[str,
     kind = ""
     dims = []
     content = source.part(0, 0)
-    for field, size in _fields(stream, length, source):
+    for field, size in _read_protobuf_fields(stream, length, source):
         if field == _TAG:
             name = stream.read(size).decode()
         elif field != _TENSOR:
@@ -67,7 +67,7 @@ def _read_value(stream: IO[bytes], length: int, source: FileRange) -> tuple[str,
                 f"{name} in {source.shown} is a MapParameter, which cannot be read. Save the others alone."
             )
         else:
-            for inner, number in _fields(stream, size, source):
+            for inner, number in _read_protobuf_fields(stream, size, source):
                 if inner == _DIMS:
                     dims.append(number)
                 elif inner == _TYPE:
@@ -79,15 +79,15 @@ def _read_value(stream: IO[bytes], length: int, source: FileRange) -> tuple[str,
     return name, kind, dims, content
 
 
-def _fields(stream: IO[bytes], length: int, source: FileRange) -> Iterator[tuple[int, int]]:
+def _read_protobuf_fields(stream: IO[bytes], length: int, source: FileRange) -> Iterator[tuple[int, int]]:
     """Yield each field of a message as its number and an integer.
 
     The integer is the field's value, or else the length of its bytes, at whose start the stream then stands.
     """
     end = stream.tell() + length
     while stream.tell() < end:
-        field, wire = divmod(_varint(stream), 8)
-        number = _varint(stream)
+        field, wire = divmod(_read_varint(stream), 8)
+        number = _read_varint(stream)
         if wire not in (0, 2):
             raise ValueError("not a checkpoint's field")
         after = stream.tell() + (number if wire else 0)
@@ -96,7 +96,7 @@ def _fields(stream: IO[bytes], length: int, source: FileRange) -> Iterator[tuple
         stream.seek(after)
 
 
-def _varint(stream: IO[bytes]) -> int:
+def _read_varint(stream: IO[bytes]) -> int:
     number = 0
     for shift in range(0, 70, 7):
         [byte] = stream.read(1)

@@ -78,7 +78,7 @@ def load(stream: IO[bytes]) -> tuple[Any, list[Any]]:
     return unpickler.load(), unpickler.persistent
 
 
-def members(value: Any) -> dict[Any, Any]:
+def items_or_attributes(value: Any) -> dict[Any, Any]:
     """Return the items of a pickled mapping, or else the attributes of a pickled object."""
     if isinstance(value, dict):
         return value

@@ -15,7 +15,7 @@ import numpy as np
 from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.tools.checkpoints.contents import Checkpoint, Tensor
 from pytest_msprobe.tools.checkpoints.formats import pickles
-from pytest_msprobe.tools.checkpoints.formats.pickles import Persistent, PickledCall, members
+from pytest_msprobe.tools.checkpoints.formats.pickles import Persistent, PickledCall, items_or_attributes
 from pytest_msprobe.tools.checkpoints.formats.source import FileRange, checked_form, read_bytes
 from pytest_msprobe.trace import bounds
 from pytest_msprobe.trace.dtypes import NAMES, canonical_dtype
@@ -42,14 +42,14 @@ class TorchFile:
         """Return every tensor and number within the value, named by the path to it."""
         found = Checkpoint(self.source.shown, "torch")
         with self.source.parsing("its tensors"):
-            for path, leaf in self._walk(value, name, (), count()):
+            for path, leaf in self._walk_named_leaves(value, name, (), count()):
                 if isinstance(leaf, Tensor):
                     found.add(path or "tensor", leaf)
                 else:
                     found.numbers[path] = leaf
         return found
 
-    def _walk(
+    def _walk_named_leaves(
         self, value: Any, name: str, ancestors: tuple[int, ...], visits: Iterator[int]
     ) -> Iterator[tuple[str, Tensor | float]]:
         """Yield the leaves under a value with their names. ``ancestors`` guards against cycles."""
@@ -57,41 +57,50 @@ class TorchFile:
             raise MsprobeError(f"{self.source.shown} is nested too deeply or widely. Save a state_dict.")
         if isinstance(value, int | float):
             yield name, value
-        elif (tensor := self._tensor(value, name)) is not None:
+        elif (tensor := self._rebuild_tensor(value, name)) is not None:
             yield name, tensor
             if isinstance(value, PickledCall) and value.name == "_rebuild_qtensor":
                 yield from self._quantization_tensors(value.args[4], name)
         elif id(value) not in ancestors:
-            for key, inner in _children(value):
+            for key, inner in _keyed_children(value):
                 path = f"{name}.{key}" if name and key else name or key
-                yield from self._walk(inner, path, (*ancestors, id(value)), visits)
+                yield from self._walk_named_leaves(inner, path, (*ancestors, id(value)), visits)
 
     def _quantization_tensors(self, settings: Sequence[Any], name: str) -> Iterator[tuple[str, Tensor]]:
         for key, value in zip(("scale", "zero_point", "axis"), settings[1:], strict=False):
-            yield f"{name}.{key}", self._tensor(value, name) or self._in_memory(np.array(value, np.float64))
+            yield (
+                f"{name}.{key}",
+                self._rebuild_tensor(value, name) or self._in_memory(np.array(value, np.float64)),
+            )
 
     def _in_memory(self, array: Array) -> Tensor:
         return Tensor(array.dtype.name, array.shape, lambda: array, self.source.shown)
 
-    def _tensor(self, value: Any, name: str) -> Tensor | None:
+    def _rebuild_tensor(self, value: Any, name: str) -> Tensor | None:
         """Return the tensor that a pickled value would become, or None if it is something else."""
         if isinstance(value, Persistent):  # its key is ("storage", class, name, device, number of elements)
-            return self._view(name, value, 0, value.key[4:5], [1]) if value.key[0] == "storage" else None
+            return (
+                self._view_of_storage(name, value, 0, value.key[4:5], [1])
+                if value.key[0] == "storage"
+                else None
+            )
         if not isinstance(value, PickledCall):
             return None
         args = value.args
         if value.name in ("_reconstruct", "_frombuffer"):
             return None if (array := _numpy_array(value)) is None else self._in_memory(array)
         if value.name == "_rebuild_meta_tensor_no_storage":
-            dtype, shape, _ = checked_form(args[0].name, _sizes(args[1]), name, self.source)
+            dtype, shape, _ = checked_form(args[0].name, _unpickle_shape(args[1]), name, self.source)
             return Tensor(dtype, shape, _meta_reader(name, self.source), self.source.shown)
         if not (value.name.startswith("_rebuild") and len(args) >= 4 and isinstance(args[0], Persistent)):
             return None
         flags = args[-1] if isinstance(args[-1], dict) else {}
         dtype = args[6].name if value.name == "_rebuild_tensor_v3" else ""
-        return self._view(name, args[0], args[1], _sizes(args[2]), _sizes(args[3]), dtype, flags)
+        return self._view_of_storage(
+            name, args[0], args[1], _unpickle_shape(args[2]), _unpickle_shape(args[3]), dtype, flags
+        )
 
-    def _view(
+    def _view_of_storage(
         self,
         name: str,
         storage: Persistent,
@@ -158,12 +167,12 @@ def _load_zip(source: FileRange) -> TorchFile:
     if "byteorder" in records and records["byteorder"].head(8) != b"little":
         raise MsprobeError(f"{source.shown} is big-endian. Save it again on a little-endian machine.")
 
-    def saved(stem: str, constants: TorchFile | None = None) -> TorchFile:
+    def load_pickle_record(stem: str, constants: TorchFile | None = None) -> TorchFile:
         storages = {name.removeprefix(f"{stem}/"): part for name, part in records.items()}
         with records[f"{stem}.pkl"].open() as stream:
             return TorchFile(pickles.load(stream)[0], source, storages, constants)
 
-    return saved("data", saved("constants") if "constants.pkl" in records else None)
+    return load_pickle_record("data", load_pickle_record("constants") if "constants.pkl" in records else None)
 
 
 def _load_legacy(source: FileRange) -> TorchFile:
@@ -191,11 +200,11 @@ def _dtype_of(storage: Sequence[Any]) -> str:
     return _STORAGES.get(name) or canonical_dtype(name)
 
 
-def _sizes(value: Any) -> Sequence[int]:
+def _unpickle_shape(value: Any) -> Sequence[int]:
     return tuple(value.args[0] if isinstance(value, PickledCall) else value)
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
+def _keyed_children(value: Any) -> Iterator[tuple[str, Any]]:
     """Yield the values within a pickled value, with their keys. An empty key adds nothing to a name."""
     if (
         isinstance(value, PickledCall) and value.name == "_rebuild_from_type_v2"
@@ -211,7 +220,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple | set | frozenset):
         yield from ((str(number), inner) for number, inner in enumerate(value))
     else:
-        for number, (key, inner) in enumerate(members(value).items()):
+        for number, (key, inner) in enumerate(items_or_attributes(value).items()):
             plain = str(key) if isinstance(key, str | int | float) else f"#{number}"
             yield "" if isinstance(value, PickledCall) and plain in _MODULE_ATTRIBUTES else plain, inner
         if isinstance(value, PickledCall) and value.name != "OrderedDict":

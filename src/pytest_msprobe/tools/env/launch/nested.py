@@ -52,11 +52,11 @@ class _Flattener:
         elif redact.is_secret(name):
             return
         elif isinstance(node, yaml.MappingNode):
-            entries = self._entries(node)
+            entries = self._merged_mapping_entries(node)
             if entries.keys() == {"name", "value"} and isinstance(entries["name"], yaml.ScalarNode):
                 entries = {entries["name"].value: entries["value"]}  # Kubernetes' form of a variable
             for key, child in entries.items():
-                self.visit(f"{name}.{redact.cleaned(key)}".removeprefix("."), child)
+                self.visit(f"{name}.{redact.redact_word(key)}".removeprefix("."), child)
         elif all(isinstance(item, yaml.ScalarNode) for item in node.value):
             self._add_scalars(name, [item.value for item in node.value])
         else:
@@ -71,7 +71,7 @@ class _Flattener:
         else:
             self._settings.add(name, texts)
 
-    def _entries(self, node: yaml.MappingNode, depth: int = 0) -> dict[str, yaml.Node]:
+    def _merged_mapping_entries(self, node: yaml.MappingNode, depth: int = 0) -> dict[str, yaml.Node]:
         """Return a mapping's entries, including those that ``<<`` merges in."""
         merged: dict[str, yaml.Node] = {}
         own: dict[str, yaml.Node] = {}
@@ -84,5 +84,5 @@ class _Flattener:
                 continue
             for base in child.value if isinstance(child, yaml.SequenceNode) else [child]:
                 if isinstance(base, yaml.MappingNode):
-                    merged = self._entries(base, depth + 1) | merged
+                    merged = self._merged_mapping_entries(base, depth + 1) | merged
         return merged | own

@@ -114,7 +114,7 @@ class _Script:
             command.declaration = found[1]
         elif found := reader.take(_ASSIGNMENT):
             command.assigned.append(found[1])
-            self._assign(*found.groups())
+            self._read_assignment(*found.groups())
         else:
             command.words += reader.word()
 
@@ -142,7 +142,7 @@ class _Script:
             name = words[1].rpartition("/")[2]
             if name not in ("set_env.sh", "activate", "conda.sh", ".bashrc"):
                 self._settings.notes.append(
-                    f"{redact.cleaned(name.removesuffix('.sh'))} is sourced, and not read"
+                    f"{redact.redact_word(name.removesuffix('.sh'))} is sourced, and not read"
                 )
         elif not _IGNORED_PROGRAMS.fullmatch(program):
             seen = self._settings.seen
@@ -155,13 +155,17 @@ class _Script:
         if found := _UPDATE.fullmatch(text):
             name, sign, other = found.groups()
             self._reader.used.clear()
-            self._set(name, [self._reader.arithmetic(f"{name}{sign}({other})" if sign else f"({other})")])
+            self._set_variable(
+                name, [self._reader.arithmetic(f"{name}{sign}({other})" if sign else f"({other})")]
+            )
 
-    def _assign(self, name: str, appends: str, array: str) -> None:
+    def _read_assignment(self, name: str, appends: str, array: str) -> None:
         self._reader.used.clear()
-        self._set(name, self._read_array() if array else [" ".join(self._reader.word())], appends, array)
+        self._set_variable(
+            name, self._read_array() if array else [" ".join(self._reader.word())], appends, array
+        )
 
-    def _set(self, name: str, value: list[str], appends: str = "", array: str = "") -> None:
+    def _set_variable(self, name: str, value: list[str], appends: str = "", array: str = "") -> None:
         """Assign a variable. Within a branch it keeps its earlier value too, as either may apply."""
         reader = self._reader
         earlier = self._variables.get(name)

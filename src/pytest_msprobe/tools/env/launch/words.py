@@ -64,16 +64,16 @@ class WordReader:
             if found := self.take(_BARE) or self.take(_SINGLE):
                 parts = [found[found.lastindex or 0]]
             elif first == '"':
-                parts = self._quoted()
+                parts = self._read_double_quoted()
             elif first in "$`":
-                parts = re.split(r"\s+", " ".join(self._expansion()))
+                parts = re.split(r"\s+", " ".join(self._read_expansion()))
             elif first == "\\":
-                parts = [self._escaped()]
+                parts = [self._read_escaped_character()]
             elif first == "'":
                 raise LaunchSyntaxError(f"the quote in line {self.line} is never closed")
             else:
                 break
-            self._extend(fields, parts)
+            self._extend_fields(fields, parts)
         return [field for field in fields if field]
 
     def expanded(self, text: str) -> str:
@@ -81,20 +81,20 @@ class WordReader:
         inner = WordReader(text, self.variables, self.used)
         fields = [""]
         while inner.position < len(text):
-            self._extend(fields, inner._within_quotes())
+            self._extend_fields(fields, inner._within_quotes())
         return " ".join(fields)
 
-    def _extend(self, fields: list[str], parts: list[str]) -> None:
+    def _extend_fields(self, fields: list[str], parts: list[str]) -> None:
         """Join the first part to the last field, and append the other parts as new fields."""
         fields[-1:] = [fields[-1] + "".join(parts[:1]), *parts[1:]]
         if sum(map(len, fields)) > _LONGEST:
             raise LaunchSyntaxError(f"line {self.line} stands for over 1 MiB of text")
 
-    def _escaped(self) -> str:
+    def _read_escaped_character(self) -> str:
         self.position += 2
         return self.text[self.position - 1 : self.position].strip("\n")
 
-    def _quoted(self) -> list[str]:
+    def _read_double_quoted(self) -> list[str]:
         start = self.position
         fields = [""]
         self.position += 1
@@ -102,7 +102,7 @@ class WordReader:
             if self.position >= len(self.text):
                 self.position = start
                 raise LaunchSyntaxError(f"the quote in line {self.line} is never closed")
-            self._extend(fields, self._within_quotes())
+            self._extend_fields(fields, self._within_quotes())
         self.position += 1
         return fields
 
@@ -111,30 +111,30 @@ class WordReader:
         if found := self.take(_QUOTED):
             return [found[0]]
         if self.text[self.position] != "\\":
-            return self._expansion()
-        escaped = self._escaped()
+            return self._read_expansion()
+        escaped = self._read_escaped_character()
         return [escaped if escaped in '"`$\\' else "\\" + escaped]
 
-    def _expansion(self) -> list[str]:
+    def _read_expansion(self) -> list[str]:
         """Read what starts with ``$`` or a backtick, and return its words."""
         if found := self.take(_NAME):
-            return [] if found[1] in "@*" else self._value(found[1]) or [found[0]]
+            return [] if found[1] in "@*" else self._look_up_variable(found[1]) or [found[0]]
         if self.text.startswith("${", self.position):
-            return self._braced(self._enclosed("{}"))
+            return self._expand_braced_variable(self._read_bracketed_text("{}"))
         if self.text.startswith("$(", self.position):
-            inside = self._enclosed("()")
+            inside = self._read_bracketed_text("()")
             return [self.arithmetic(inside) if inside.startswith("(") else COMPUTED]
         if self.take(_BACKTICKS):
             return [COMPUTED]
         self.position += 1
         return [self.text[self.position - 1]]
 
-    def _value(self, name: str) -> list[str] | None:
+    def _look_up_variable(self, name: str) -> list[str] | None:
         """Return a variable's words, or None if it is not set, and note that it was used."""
         self.used.add(name)
         return (self.variables[name] or [""]) if name in self.variables else None
 
-    def _enclosed(self, pair: str) -> str:
+    def _read_bracketed_text(self, pair: str) -> str:
         """Read ``${...}`` or ``$(...)`` up to the matching bracket, and return what is inside."""
         depth = 0
         for found in _NESTING.finditer(self.text, self.position):
@@ -148,14 +148,14 @@ class WordReader:
                 return self.text[start : found.start()]
         raise LaunchSyntaxError(f"the ${pair[0]} in line {self.line} is never closed")
 
-    def _braced(self, inside: str) -> list[str]:
+    def _expand_braced_variable(self, inside: str) -> list[str]:
         """Expand the inside of ``${...}``, with an index or a modifier such as ``:-default``."""
         if inside in ("@", "*"):
             return []
         if not (found := _BRACED.fullmatch(inside)):
             return [COMPUTED]
         name, index, modifier, alternative = found.groups("")
-        value = self._value(name)
+        value = self._look_up_variable(name)
         if value and index.isdecimal():
             value = value[int(index) :][:1]
         is_set = value is not None and (any(value) or ":" not in modifier)
@@ -173,17 +173,19 @@ class WordReader:
         """Evaluate integer arithmetic. What cannot be evaluated is returned as text."""
         text = self.expanded(inside)
         text = re.sub(
-            r"(?<![\w$])[A-Za-z_]\w*", lambda name: " ".join(self._value(name[0]) or [name[0]]), text
+            r"(?<![\w$])[A-Za-z_]\w*",
+            lambda name: " ".join(self._look_up_variable(name[0]) or [name[0]]),
+            text,
         )
         try:
-            return str(_evaluate(ast.parse(text, mode="eval").body))
+            return str(_evaluate_arithmetic(ast.parse(text, mode="eval").body))
         except (SyntaxError, ValueError, ArithmeticError, MemoryError):
             return "".join(text.split())
 
 
-def _evaluate(node: ast.expr) -> int:
+def _evaluate_arithmetic(node: ast.expr) -> int:
     if isinstance(node, ast.Constant) and isinstance(node.value, int):
         return node.value
     if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-        return _OPERATORS[type(node.op)](_evaluate(node.left), _evaluate(node.right))
+        return _OPERATORS[type(node.op)](_evaluate_arithmetic(node.left), _evaluate_arithmetic(node.right))
     raise ValueError

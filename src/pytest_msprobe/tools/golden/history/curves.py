@@ -23,7 +23,7 @@ _ERROR_LINES = {
 }
 
 
-def curves(actual: Trace, golden: Trace | None) -> list[Curve]:
+def build_training_curves(actual: Trace, golden: Trace | None) -> list[Curve]:
     """Return the curves of a run, and of its golden if there is one. Curves without data are left out."""
     if actual.history is None:
         return []

@@ -12,12 +12,12 @@ from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.codes import Cause, Status
 from pytest_msprobe.judge.findings import Findings, rule_on_summaries
 from pytest_msprobe.judge.limits import Ruling
-from pytest_msprobe.judge.measure import Difference, measure
+from pytest_msprobe.judge.measure import Difference, measure_difference
 from pytest_msprobe.judge.rules import NEED_ELEMENTS, Rule, RuleBook
 from pytest_msprobe.judge.verdict import Finding, Row, Verdict
 from pytest_msprobe.tools.golden.history import symptoms, updates
 from pytest_msprobe.tools.golden.history.limits import ModelTraits, Sides, TrainingLimits
-from pytest_msprobe.tools.golden.history.pairing import align
+from pytest_msprobe.tools.golden.history.pairing import align_first_steps
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS
 from pytest_msprobe.trace.history import (
     FIRST_FORMAT_WITH_UPDATES,
@@ -63,7 +63,7 @@ class HistoryJudge:
         self, actual: Trace, golden: Trace, rules: RuleBook, *, judged_by_ops: Container[int]
     ) -> None:
         assert actual.history is not None and golden.history is not None
-        self._ours, self._theirs, self._early_updates = align(actual.history, golden.history)
+        self._ours, self._theirs, self._early_updates = align_first_steps(actual.history, golden.history)
         self._has_update_records = min(actual.version, golden.version) >= FIRST_FORMAT_WITH_UPDATES
         self._ours_is_named = has_named_optimizer(actual.history)
         self._theirs_is_named = has_named_optimizer(golden.history)
@@ -136,7 +136,7 @@ class HistoryJudge:
                         op = self._op_for(start, category, name, slot)
                         op.name = f"{op.name}.initial"
                         allowed = limits.for_inputs(limits.original_dtype(ours, theirs)) * norm_of(theirs)
-                        self._judge(
+                        self._judge_tensor(
                             _Comparison(op, ours, theirs, allowed, "it differs before the first step")
                         )
         for finding in self._findings.faults[earlier_faults:]:
@@ -172,7 +172,7 @@ class HistoryJudge:
             ours, theirs = (side.get("loss", name) for side in now)
             allowed = self._limits.for_loss(theirs) if theirs else 0.0
             op = self._op_for(now, "loss", name, VALUE)
-            self._judge(_Comparison(op, ours, theirs, allowed, _FORWARD_DIFFERS))
+            self._judge_tensor(_Comparison(op, ours, theirs, allowed, _FORWARD_DIFFERS))
 
     def _judge_buffers(self, now: Sides) -> None:
         for name in now[1].of("buffer"):
@@ -180,7 +180,7 @@ class HistoryJudge:
             if ours and theirs:  # A buffer may be a cache, which comes and goes.
                 op = self._op_for(now, "buffer", name, VALUE)
                 allowed = self._limits.for_buffer(name, theirs)
-                self._judge(_Comparison(op, ours, theirs, allowed, _FORWARD_DIFFERS))
+                self._judge_tensor(_Comparison(op, ours, theirs, allowed, _FORWARD_DIFFERS))
 
     def _judge_gradients(self, now: Sides, before: Sides) -> None:
         """Judge the gradients from the last parameter to the first, as the backward pass mostly goes."""
@@ -202,7 +202,7 @@ class HistoryJudge:
             elif self._may_be_one_sided(actual or theirs[name], now):
                 continue
             op = self._op_for(now, "parameter", name, GRADIENT)
-            self._judge(_Comparison(op, actual, golden, allowed, detail, symptom))
+            self._judge_tensor(_Comparison(op, actual, golden, allowed, detail, symptom))
             detail = f"no earlier step accounts for it; {name}.grad still agrees"
         if self._findings.faults and self._findings.faults[0].op.scope.step == now[0].step:
             pairs = {name: (ours[name], theirs[name]) for name in reversed(theirs) if name in ours}
@@ -263,7 +263,7 @@ class HistoryJudge:
             if ours:
                 self._judge_optimizer_state(name, now)
             op = self._op_for(now, "parameter", name, VALUE)
-            self._judge(_Comparison(op, ours, theirs, allowed, detail, symptom, difference))
+            self._judge_tensor(_Comparison(op, ours, theirs, allowed, detail, symptom, difference))
 
     def _judge_optimizer_state(self, name: str, now: Sides) -> None:
         for slot in now[1].of("parameter")[name].outputs:
@@ -273,7 +273,7 @@ class HistoryJudge:
             if ours and theirs and ours.shape == theirs.shape:
                 op = self._op_for(now, "parameter", name, slot)
                 allowed = self._limits.for_state(name, slot, theirs)
-                self._judge(_Comparison(op, ours, theirs, allowed, "its gradient agrees"))
+                self._judge_tensor(_Comparison(op, ours, theirs, allowed, "its gradient agrees"))
             else:
                 self._missing_state[slot.removeprefix(STATE)] = None
 
@@ -288,7 +288,7 @@ class HistoryJudge:
         detail = f"this run has {ours} steps and the golden {theirs}"
         finding = Finding(updates.as_call(optimizer), "structure", detail, position=0)
         finding.headline = f"only one of this run and the golden has step {extra.step}"
-        self._blame(finding)
+        self._blame_unless_downstream(finding)
 
     def _note_weak_spots(self) -> None:
         """Tell the user of a run that passes which faults could have gone unnoticed."""
@@ -315,7 +315,7 @@ class HistoryJudge:
         kind: Kind = "save" if category == "loss" else "state"
         return Op(title, "loss" if category == "loss" else "state", scope, kind, location=record.location)
 
-    def _judge(self, comparison: _Comparison) -> None:
+    def _judge_tensor(self, comparison: _Comparison) -> None:
         """Judge one tensor: add its row to the table, and a finding if it is at fault."""
         op = comparison.op
         value = comparison.ours or comparison.theirs
@@ -325,17 +325,21 @@ class HistoryJudge:
         if rule and rule.ignores:
             row.status = "ignored"
         elif comparison.theirs is None:
-            row.status = self._blame(Finding(op, "structure", "the golden has none", position=0))
+            row.status = self._blame_unless_downstream(
+                Finding(op, "structure", "the golden has none", position=0)
+            )
         elif comparison.ours is None:
             detail = "the golden has this and this run does not"
-            row.status = self._blame(Finding(op, "structure", detail, position=0))
+            row.status = self._blame_unless_downstream(Finding(op, "structure", detail, position=0))
         else:
             self._judge_numbers(comparison, comparison.theirs, rule, row)
         self._findings.rows.append(row)
 
     def _judge_numbers(self, comparison: _Comparison, golden: Value, rule: Rule | None, row: Row) -> None:
         """Measure a tensor that both runs have, and fill in its row."""
-        whole = measure(row.value, golden)  # the difference of the tensor itself, and not of its update
+        whole = measure_difference(
+            row.value, golden
+        )  # the difference of the tensor itself, and not of its update
         assert whole is not None
         self._all_identical &= whole.identical
         if (
@@ -395,16 +399,18 @@ class HistoryJudge:
             ruling=None if fails_only_by_symptom else ruling,
             golden=comparison.theirs,
         )
-        return self._blame(finding, is_diagnosed=symptom is not None and symptom.names_the_mistake)
+        return self._blame_unless_downstream(
+            finding, is_diagnosed=symptom is not None and symptom.names_the_mistake
+        )
 
     def _blame_optimizer(self, finding: Finding) -> None:
         """Record a fault of an optimizer, unless it is blamed already or a rule ignores it."""
         self._optimizer_differs = True
         is_blamed = any(other.op.name == finding.op.name for other in self._findings.faults)
         if not is_blamed and not updates.is_ignored(finding.op, self._rules):
-            self._blame(finding, is_diagnosed=True)
+            self._blame_unless_downstream(finding, is_diagnosed=True)
 
-    def _blame(self, finding: Finding, *, is_diagnosed: bool = False) -> Status:
+    def _blame_unless_downstream(self, finding: Finding, *, is_diagnosed: bool = False) -> Status:
         """Record a fault if it has the first one's step, op and cause. Otherwise it is downstream."""
         status = self._findings.blame_if_like_first(finding, lambda f: (f.op.scope.step, f.op.op, f.cause))
         if status == "failed":
@@ -439,7 +445,7 @@ def _gradient_symptom(
     name: str, ours: Value, golden: Value, before: Sides, allowed: float
 ) -> symptoms.Symptom | None:
     """Look for a pattern in a gradient's error, if that is more than ``allowed``."""
-    difference = measure(ours, golden)
+    difference = measure_difference(ours, golden)
     if difference and not difference.mismatch and difference.distance > allowed:
         return symptoms.in_gradient(ours, golden, before[0].get("parameter", name, GRADIENT), before[0].step)
     return None
@@ -449,4 +455,4 @@ def _updates_agree(parameters: Iterable[str], now: Sides, before: Sides) -> bool
     """Whether the two runs have changed most of these parameters alike."""
     measured = (updates.measure_update(name, now, before) for name in parameters)
     errors = [update.difference.error for update in measured if update]
-    return bool(errors) and statistics.median_high(errors) <= limits.ceiling(EPS32)
+    return bool(errors) and statistics.median_high(errors) <= limits.output_drift_ceiling(EPS32)

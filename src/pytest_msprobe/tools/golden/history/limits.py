@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_msprobe.judge import limits, op_traits
-from pytest_msprobe.judge.measure import Difference, measure
+from pytest_msprobe.judge.measure import Difference, measure_difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
 from pytest_msprobe.tools.golden.sharded import GRADIENT_NOISE_EPSILONS
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
@@ -85,9 +85,9 @@ class ModelTraits:
         )
 
 
-def distance(ours: Value | None, theirs: Value | None) -> float:
+def l2_distance_or_zero(ours: Value | None, theirs: Value | None) -> float:
     """Return the L2 distance between two values, or 0 if one is missing or they cannot be compared."""
-    difference = measure(ours, theirs) if ours and theirs else None
+    difference = measure_difference(ours, theirs) if ours and theirs else None
     return 0.0 if difference is None or difference.mismatch else difference.distance
 
 
@@ -96,7 +96,7 @@ def relative_error(ours: Value | None, theirs: Value | None) -> float:
     if ours is None or theirs is None:
         return 0.0
     scale = max(norm_of(theirs), _OWN_NORM_SHARE * norm_of(ours))
-    return distance(ours, theirs) / (scale or 1.0)
+    return l2_distance_or_zero(ours, theirs) / (scale or 1.0)
 
 
 class _Error(NamedTuple):
@@ -158,11 +158,11 @@ class TrainingLimits:
             weight = 1.0  # If no gradient was seen, all parameters count alike.
             if gradients:
                 weight = norm_of(gradients[name]) if name in gradients else 0.0
-            error = distance(ours, theirs)
+            error = l2_distance_or_zero(ours, theirs)
             self._weighted_error += weight * error
             self._weighted_norm += weight * norm_of(theirs)
             if has_several_updates:  # The buffers have seen what this step's earlier updates left.
-                error = max(error, distance(*(side.get("parameter", name) for side in self._now)))
+                error = max(error, l2_distance_or_zero(*(side.get("parameter", name) for side in self._now)))
             self._largest_rms_error = max(self._largest_rms_error, error / math.sqrt(theirs.size or 1))
 
     def end_step(self) -> None:
@@ -170,12 +170,14 @@ class TrainingLimits:
         ours, theirs = (side.gradients() for side in self._now)
         errors = []
         for name, golden in theirs.items():
-            error = _Error(relative_error(ours.get(name), golden), distance(ours.get(name), golden))
+            error = _Error(
+                relative_error(ours.get(name), golden), l2_distance_or_zero(ours.get(name), golden)
+            )
             self._gradient_errors[name].append(error)
             errors.append(error.relative)
         if errors:
             self._median_gradient_errors.append(statistics.median_low(errors))
-        self._loss_errors.append(distance(*(side.get("loss", "loss") for side in self._now)))
+        self._loss_errors.append(l2_distance_or_zero(*(side.get("loss", "loss") for side in self._now)))
         self._finished_steps += 1
 
     @property
@@ -188,7 +190,7 @@ class TrainingLimits:
         rounding = limits.without_rerun(0.0, self._traits.eps, _GRADIENT_TERMS)
         if self._finished_steps or self._same_kernels:
             return rounding
-        return max(rounding, limits.ceiling(self._traits.eps))
+        return max(rounding, limits.output_drift_ceiling(self._traits.eps))
 
     @property
     def _tie_error(self) -> float:
@@ -206,7 +208,10 @@ class TrainingLimits:
     def for_loss(self, golden: Value) -> float:
         """Return the loss's limit. To first order, it moves by the gradients times the parameters' errors."""
         size = norm_of(golden)
-        rounding = self._rounding * size + limits.rounding(min(self._traits.eps, EPS32)) * self._weighted_norm
+        rounding = (
+            self._rounding * size
+            + limits.rounding_error_limit(min(self._traits.eps, EPS32)) * self._weighted_norm
+        )
         inherited = max([self._weighted_error, self.inherited * size, *self._loss_errors])
         return rounding + self._forward_tie_error * size + limits.GAIN * inherited
 
@@ -234,7 +239,7 @@ class TrainingLimits:
     def for_buffer(self, name: str, golden: Value) -> float:
         """Return the limit for a buffer, such as a running mean, which follows any parameter's error."""
         size = norm_of(golden)
-        earlier = distance(*(side.get("buffer", name) for side in self._before))
+        earlier = l2_distance_or_zero(*(side.get("buffer", name) for side in self._before))
         inherited = earlier + self._largest_rms_error * math.sqrt(golden.size) + self.inherited * size
         return (self._rounding + self._forward_tie_error) * size + GROWTH * inherited
 
@@ -256,8 +261,8 @@ class TrainingLimits:
         eps = eps_of(golden.dtype)
         expected = self._optimizer_error(name, [self._before, self._now])
         share = max(expected + limits.without_rerun(0.0, eps), limits.GAIN * min(last_error, expected))
-        decayed = _DECAY_SHARE * distance(*(side.get("parameter", name) for side in self._before))
-        return limits.rounding(eps) * norm_of(golden) + share * update.scale + decayed
+        decayed = _DECAY_SHARE * l2_distance_or_zero(*(side.get("parameter", name) for side in self._before))
+        return limits.rounding_error_limit(eps) * norm_of(golden) + share * update.scale + decayed
 
     def gradient_error(self, name: str) -> float:
         """Return the relative error of a parameter's gradient in this step."""

@@ -17,7 +17,9 @@ class EarlyUpdate(NamedTuple):
     in_golden: bool
 
 
-def align(actual: Trace, golden: Trace) -> tuple[list[StepRecord], list[StepRecord], list[EarlyUpdate]]:
+def align_first_steps(
+    actual: Trace, golden: Trace
+) -> tuple[list[StepRecord], list[StepRecord], list[EarlyUpdate]]:
     """Return both histories' steps from the first that both have, and the updates that came before it.
 
     The golden's parameters and buffers get the names that they have in this run.
@@ -38,7 +40,7 @@ def align(actual: Trace, golden: Trace) -> tuple[list[StepRecord], list[StepReco
         first = 1 if min(len(ours), len(theirs)) > 1 else 0
         new_names |= _find_new_names(ours[first], theirs[first], "buffer")
         for record in theirs:
-            _rename(record, new_names)
+            _rename_state_in_record(record, new_names)
     return ours, theirs, early
 
 
@@ -83,7 +85,7 @@ def _find_new_names(ours: StepRecord, theirs: StepRecord, category: str) -> dict
     return new_names
 
 
-def _rename(record: StepRecord, new_names: dict[str, str]) -> None:
+def _rename_state_in_record(record: StepRecord, new_names: dict[str, str]) -> None:
     for category in ("parameter", "buffer"):
         record.ops[category] = {new_names.get(name, name): op for name, op in record.of(category).items()}
     for number, op in enumerate(record.updates):

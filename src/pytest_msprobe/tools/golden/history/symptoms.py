@@ -13,7 +13,7 @@ import numpy as np
 
 from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.reasons import Reason, Why
-from pytest_msprobe.report.reasons import sentence
+from pytest_msprobe.report.reasons import format_reason
 from pytest_msprobe.trace.dtypes import EPS32, eps_of
 from pytest_msprobe.trace.fingerprint import estimate_norm
 from pytest_msprobe.trace.history import norm_of, sketch_of, summary_of
@@ -66,7 +66,7 @@ def in_gradient(ours: Value, golden: Value, earlier: Value | None, earlier_step:
     terms = np.stack([expected, sketch_of(earlier)], axis=1)
     factors = np.linalg.lstsq(terms, actual, rcond=None)[0]
     if factors.min() > 0 and estimate_norm(actual - terms @ factors) < _UNEXPLAINED_SHARE * left_by_factor:
-        return Symptom(sentence(Reason(Why.GRADIENT_LEFT_OVER, step=earlier_step)))
+        return Symptom(format_reason(Reason(Why.GRADIENT_LEFT_OVER, step=earlier_step)))
     return None
 
 
@@ -112,7 +112,9 @@ def find_clipping(pairs: Mapping[str, tuple[Value, Value]]) -> Clipping | None:
 def in_update(our_norm: float, golden_norm: float, golden: Value) -> Symptom | None:
     """Return a symptom if the optimizer has skipped a parameter, given the norms of both runs' updates."""
     eps = eps_of(golden.dtype)
-    by_chance = max(limits.rounding(min(eps, EPS32)), _CHANCE_EPSILONS * eps / math.sqrt(golden.size or 1))
+    by_chance = max(
+        limits.rounding_error_limit(min(eps, EPS32)), _CHANCE_EPSILONS * eps / math.sqrt(golden.size or 1)
+    )
     if golden_norm <= by_chance * norm_of(golden) or our_norm > _SKIPPED_SHARE * golden_norm:
         return None
     how = "hardly moved" if our_norm else "did not move"

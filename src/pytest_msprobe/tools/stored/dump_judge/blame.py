@@ -141,7 +141,7 @@ class DumpCauseFinder:
         else:
             keys = sorted(op.arguments.keys() | partner.arguments.keys())
             keys += op.inputs.keys() ^ partner.inputs.keys()
-            pairs = {key: (_argument(partner, key), _argument(op, key)) for key in keys}
+            pairs = {key: (_argument_for_report(partner, key), _argument_for_report(op, key)) for key in keys}
         return {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and "<object>" not in pair}
 
     def blame_value(self, index: int, slot: str, ours: int, theirs: int, *, is_weight: bool) -> Finding:
@@ -314,7 +314,7 @@ def _arguments_across_tools(op: Op, partner: Op) -> dict[str, tuple[Any, Any]]:
         for key in op.arguments.keys() & partner.arguments.keys()
         if type(op.arguments[key]) is type(partner.arguments[key])
     )
-    pairs = {key: (_argument(partner, key), _argument(op, key)) for key in shared}
+    pairs = {key: (_argument_for_report(partner, key), _argument_for_report(op, key)) for key in shared}
     # One tool may know by position what the other knows by name. A single other float is taken to be that.
     ours, theirs = (
         {key: number for key, number in side.arguments.items() if type(number) is float and key not in shared}
@@ -327,7 +327,7 @@ def _arguments_across_tools(op: Op, partner: Op) -> dict[str, tuple[Any, Any]]:
     return pairs
 
 
-def _argument(op: Op, key: str) -> Any:
+def _argument_for_report(op: Op, key: str) -> Any:
     """Return an argument as a report shows it. One that was not given is the ellipsis."""
     return "<tensor>" if key in op.inputs else op.arguments.get(key, ...)
 

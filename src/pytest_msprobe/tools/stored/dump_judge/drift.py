@@ -9,7 +9,7 @@ from pytest_msprobe.judge import limits
 from pytest_msprobe.judge.limits import Ruling
 from pytest_msprobe.judge.measure import Difference
 from pytest_msprobe.judge.op_traits import Trait, traits_of
-from pytest_msprobe.judge.run.stored_op import cancellation, may_tie, ruling
+from pytest_msprobe.judge.run.stored_op import cancellation_factor, may_tie, rule_on_difference
 from pytest_msprobe.tools.stored.stored_results import content_key, result_limit
 from pytest_msprobe.trace.dtypes import EPS32, FLOATS, eps_of
 from pytest_msprobe.trace.records import Op, Value
@@ -137,21 +137,21 @@ class DriftTracker:
         eps = max(self._coarsest_eps, FLOATS[value.dtype].eps)
         if not self.may_be_trained:
             limit = max(limits.for_inputs(value.dtype), eps)
-            return ruling(difference, limit, "the rounding of inputs and weights")
+            return rule_on_difference(difference, limit, "the rounding of inputs and weights")
         limit = self.limit(value)
         why = "a share of how far training has moved it"
         if moved is None:
-            limit = max(limit, limits.ceiling(eps))
+            limit = max(limit, limits.output_drift_ceiling(eps))
             why = "the ceiling for steps that the dump lacks"
         elif self.healthy_error:
-            limit = max(limit, min(_SHARE_OF_TRAINING * moved, limits.ceiling(eps)))
+            limit = max(limit, min(_SHARE_OF_TRAINING * moved, limits.output_drift_ceiling(eps)))
         unexplained_up_to = 0.0
         if len(value.shape) < 2 and (self.healthy_error or moved is None):
             # Adam makes full steps of a gradient that is only noise, as a bias has before a norm.
             unexplained_up_to = limits.NOISY_STEPS * math.sqrt(value.size) / difference.scale
             if moved is not None:
                 unexplained_up_to = min(unexplained_up_to, _NOISY_BIAS_TIMES_TRAINING * moved)
-        return ruling(difference, limit, why, unexplained_up_to)
+        return rule_on_difference(difference, limit, why, unexplained_up_to)
 
     def judge_unpaired(
         self, op: Op, inputs: Sequence[Value], value: Value, difference: Difference, input_error: float
@@ -161,13 +161,13 @@ class DriftTracker:
         If a module returns it, ``inputs`` and ``input_error`` are that module's.
         """
         if value.dtype not in FLOATS:
-            return ruling(difference, 0.0, "exact match")
+            return rule_on_difference(difference, 0.0, "exact match")
         backward = op.phase == "backward"
         terms: float
         if backward:
             terms = _UNSEEN_BACKWARD_TERMS
         elif inputs:
-            terms = limits.terms(inputs, value)
+            terms = limits.estimate_sum_length(inputs, value)
         else:
             terms = _UNSEEN_FORWARD_TERMS
         limit = self.limit(value, terms)
@@ -175,7 +175,7 @@ class DriftTracker:
             # Any stretch of the model may lie behind it. A float64 may be a float32 that came from item().
             limit = max(limit, result_limit(max(eps_of(value.dtype), EPS32)))
         elif not (backward or self.may_be_trained or self.rule_accepted_error):
-            limit = min(limit, limits.ceiling(max(self._coarsest_eps, FLOATS[value.dtype].eps)))
+            limit = min(limit, limits.output_drift_ceiling(max(self._coarsest_eps, FLOATS[value.dtype].eps)))
 
         earlier_error = max(self.expected_error(value), self.unexplained_error)
         unexplained_up_to = max(limits.GAIN_WITHOUT_RERUN * earlier_error, limits.GAIN * input_error)
@@ -183,9 +183,11 @@ class DriftTracker:
         if backward and (self.gradient_may_have_jumped or module_may_hide_tie):
             unexplained_up_to = math.inf
         elif backward and len(value.shape) < 2:  # a bias's gradient is a sum, whose terms may cancel
-            cancelled = cancellation(op, self.latest_gradient, value, difference)
+            cancelled = cancellation_factor(op, self.latest_gradient, value, difference)
             unexplained_up_to = max(unexplained_up_to, limit * cancelled)
-        return ruling(difference, limit, "rounding and the largest healthy error so far", unexplained_up_to)
+        return rule_on_difference(
+            difference, limit, "rounding and the largest healthy error so far", unexplained_up_to
+        )
 
 
 def may_understate(difference: Difference, value: Value) -> bool:

@@ -94,7 +94,7 @@ class DumpJudge:
             findings, self.actual, self.golden, pairing, diverged_at_tie=self._drift.diverged_at_tie
         )
         unpaired_entries.require_statistics(findings, self.actual, self._tracker.one_sided_rows)
-        stored_results.close(findings.verdict, self.actual, self._blame_row)
+        stored_results.finalize_verdict(findings.verdict, self.actual, self._blame_row)
         if self.actual.options.get("sorted"):
             unpaired_entries.rank_without_order(findings)
         return findings.verdict

@@ -64,7 +64,7 @@ class DumpMeasurer:
 
     def elements(self, ours: Value, theirs: Value) -> tuple[Array | None, Array | None]:
         """Load both values flat. A side that did not keep its tensor gives None."""
-        return _elements(self._actual, ours), _elements(self._golden, theirs)
+        return _elements_if_complete(self._actual, ours), _elements_if_complete(self._golden, theirs)
 
     def difference(self, ours: Value, theirs: Value, *, any_shape: bool = False) -> Difference | None:
         """Measure a value against the golden's. Returns None if they have no kind of data in common.
@@ -121,15 +121,15 @@ class DumpMeasurer:
         new, old = self.elements(ours, theirs)
         if new is not None and old is not None:
             return measure_elements(new.astype(np.float64), old.astype(np.float64), coarser)
-        our_fingerprint = _fingerprint(ours, new, theirs.summary)
-        their_fingerprint = _fingerprint(theirs, old, ours.summary)
+        our_fingerprint = _comparable_fingerprint(ours, new, theirs.summary)
+        their_fingerprint = _comparable_fingerprint(theirs, old, ours.summary)
         if our_fingerprint and their_fingerprint:
             if our_fingerprint.digest == their_fingerprint.digest:
                 return IDENTICAL
             return measure_fingerprints(our_fingerprint, their_fingerprint, coarser)
         if ours.dtype == theirs.dtype and not self._ported:
-            our_checksum = _checksum(ours, new, theirs.summary)
-            their_checksum = _checksum(theirs, old, ours.summary)
+            our_checksum = _comparable_checksum(ours, new, theirs.summary)
+            their_checksum = _comparable_checksum(theirs, old, ours.summary)
             if our_checksum and their_checksum:
                 return IDENTICAL if our_checksum == their_checksum else _OTHER_BITS
         return None
@@ -159,13 +159,13 @@ def _may_have_content(new: Statistics | None, old: Statistics | None) -> bool:
     return bool(new.file or old.file or new.crc or old.crc)
 
 
-def _elements(trace: Trace, value: Value) -> Array | None:
+def _elements_if_complete(trace: Trace, value: Value) -> Array | None:
     array = trace.elements(value)
     expected = value.size * (2 if value.dtype.startswith("complex") else 1)
     return array if array is not None and array.size == expected else None
 
 
-def _fingerprint(value: Value, flat: Array | None, other: Summary) -> Summary | None:
+def _comparable_fingerprint(value: Value, flat: Array | None, other: Summary) -> Summary | None:
     """Return the value's fingerprint, or make one from its elements if the other side has one."""
     if value.summary and value.summary.sketch is not None:
         return value.summary
@@ -174,7 +174,7 @@ def _fingerprint(value: Value, flat: Array | None, other: Summary) -> Summary | 
     return fingerprint.summarise(flat, value.dtype, fingerprint.digest(flat, value.dtype))
 
 
-def _checksum(value: Value, flat: Array | None, other: Summary) -> str:
+def _comparable_checksum(value: Value, flat: Array | None, other: Summary) -> str:
     """Return the value's checksum if it is of the same kind as the other side's, and otherwise "".
 
     msprobe's ``summary_mode`` md5 gives a CRC with statistics, and xor gives another checksum without.

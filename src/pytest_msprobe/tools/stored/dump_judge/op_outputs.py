@@ -95,14 +95,14 @@ class OpOutputs:
         """Hold an output to the general limit, or to its op's own unless it is far within the general."""
         eps = max(eps_of(value.dtype), eps_of(golden.dtype))
         general_limit = limits.without_rerun(input_error, eps) if eps else 0.0
-        ruling = stored_op.ruling(difference, general_limit, stored_op.BY_GAIN)
+        ruling = stored_op.rule_on_difference(difference, general_limit, stored_op.BY_GAIN)
         needs_closer_look = difference.error > _QUICK_PASS_SHARE * ruling.limit or difference.peak
         if needs_closer_look and not inputs_faulty:
             ruling = self._rule_by_inputs(op, golden, difference, eps, input_error, forward_error)
         may_have_jumped = op.phase == "backward" and self._drift.gradient_may_have_jumped
         may_hide_jump = may_have_jumped and difference.rough and input_error
         if may_hide_jump and not ruling.passed:  # an error of any size is then unexplained
-            ruling = stored_op.ruling(difference, ruling.limit, ruling.rule, math.inf)
+            ruling = stored_op.rule_on_difference(difference, ruling.limit, ruling.rule, math.inf)
         return ruling
 
     def _hidden_error(self, difference: Difference, input_error: float) -> float:
@@ -125,7 +125,7 @@ class OpOutputs:
     ) -> Ruling:
         """Rule on an output by what the op is, and by the sizes and dtypes of its inputs."""
         inputs = self._tracker.inputs_of(op)
-        return stored_op.judge(
+        return stored_op.judge_result(
             op,
             inputs,
             golden,

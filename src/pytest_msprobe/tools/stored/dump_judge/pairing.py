@@ -49,8 +49,8 @@ class EntryPairing:
         self.partners = [-1] * len(actual.ops)
         self.golden_partners = [-1] * len(golden.ops)
         self.golden_steps = _pair_steps(actual, golden)
-        self._keys = [self._key(op, ours=True) for op in actual.ops]
-        self._golden_keys = [self._key(op, ours=False) for op in golden.ops]
+        self._keys = [self._pairing_key(op, ours=True) for op in actual.ops]
+        self._golden_keys = [self._pairing_key(op, ours=False) for op in golden.ops]
         if mappings.entries:
             self._pair_as_mapped()
         if actual.options.get("sorted") or golden.options.get("sorted"):
@@ -67,7 +67,7 @@ class EntryPairing:
         forward = self._actual.ops[index].forward
         passes = None if forward is None else self._golden_backward.get(self.partners[forward])
         if passes and self.partners[index] < 0:
-            self._link(index, passes.pop(0))
+            self._set_partners(index, passes.pop(0))
         return self.partners[index]
 
     def alternatives(self, index: int) -> Iterator[tuple[int, int]]:
@@ -87,21 +87,21 @@ class EntryPairing:
 
     def exchange(self, ours: int, theirs: int) -> None:
         """Pair these two, and give their old partners to each other."""
-        self._link(self.golden_partners[theirs], self.partners[ours])
-        self._link(ours, theirs)
+        self._set_partners(self.golden_partners[theirs], self.partners[ours])
+        self._set_partners(ours, theirs)
 
     def unpair(self, index: int) -> None:
         """Leave an entry of the run, and its partner, without one."""
-        self._link(-1, self.partners[index])
-        self._link(index, -1)
+        self._set_partners(-1, self.partners[index])
+        self._set_partners(index, -1)
 
     def golden_has_any_like(self, op: Op) -> bool:
         """Whether the golden has any entry with the key of this entry of the run."""
-        return self._key(op, ours=True) in self._golden_key_set
+        return self._pairing_key(op, ours=True) in self._golden_key_set
 
     def run_has_any_like(self, golden_op: Op) -> bool:
         """Whether the run has any entry with the key of this entry of the golden."""
-        return self._key(golden_op, ours=False) in self._key_set
+        return self._pairing_key(golden_op, ours=False) in self._key_set
 
     @cached_property
     def _key_set(self) -> set[Hashable]:
@@ -111,7 +111,7 @@ class EntryPairing:
     def _golden_key_set(self) -> set[Hashable]:
         return set(self._golden_keys)
 
-    def _key(self, op: Op, *, ours: bool) -> Hashable:
+    def _pairing_key(self, op: Op, *, ours: bool) -> Hashable:
         """Return an entry's key. For an entry of the run, steps and names are mapped to the golden's."""
         step = self.golden_steps.get(op.scope.step, -1) if ours else op.scope.step
         if op.kind == "op":
@@ -123,7 +123,7 @@ class EntryPairing:
         parameter = torch_style_name(parameter_of(op)) if op.kind == "gradient" else None
         return step, op.phase, op.kind, path, parameter
 
-    def _link(self, ours: int, theirs: int) -> None:
+    def _set_partners(self, ours: int, theirs: int) -> None:
         if ours >= 0:
             self.partners[ours] = theirs
         if theirs >= 0:
@@ -135,23 +135,25 @@ class EntryPairing:
         for index, op in enumerate(self._actual.ops):
             if mapped := self._mappings.entries.get(op.name):
                 step = self.golden_steps.get(op.scope.step, -1)
-                self._link(index, by_name.get((step, mapped.name), -1))
+                self._set_partners(index, by_name.get((step, mapped.name), -1))
 
     def _pair_by_count(self) -> None:
         """Where the order is in doubt, pair in turn the forward calls that both sides make equally often."""
 
-        def group(trace: Trace, keys: list[Hashable], partners: list[int]) -> dict[Hashable, list[int]]:
+        def group_unpaired_calls(
+            trace: Trace, keys: list[Hashable], partners: list[int]
+        ) -> dict[Hashable, list[int]]:
             groups: dict[Hashable, list[int]] = defaultdict(list)
             for index in self._unpaired_calls(trace, partners):
                 groups[keys[index], _output_shape(trace, index)].append(index)
             return groups
 
-        our_groups = group(self._actual, self._keys, self.partners)
-        their_groups = group(self._golden, self._golden_keys, self.golden_partners)
+        our_groups = group_unpaired_calls(self._actual, self._keys, self.partners)
+        their_groups = group_unpaired_calls(self._golden, self._golden_keys, self.golden_partners)
         for key, calls in our_groups.items():
             if len(calls) == len(their_groups[key]):
                 for ours, theirs in zip(calls, their_groups[key], strict=True):
-                    self._link(ours, theirs)
+                    self._set_partners(ours, theirs)
 
     def _unpaired_calls(self, trace: Trace, partners: list[int]) -> list[int]:
         """Return the forward calls that still need a partner. Between tools, common views get none."""
@@ -175,26 +177,31 @@ class EntryPairing:
         their_keys = [self._golden_keys[index] for index in theirs]
         if our_keys == their_keys:
             for index, other in zip(ours, theirs, strict=True):
-                self._link(index, other)
+                self._set_partners(index, other)
             return
         by_module = _share_module_paths(self._actual, self._golden)
 
-        def detailed(trace: Trace, index: int, key: Hashable, rename: Callable[[str], str]) -> Hashable:
+        def key_with_shape_and_path(
+            trace: Trace, index: int, key: Hashable, rename: Callable[[str], str]
+        ) -> Hashable:
             path = _canonical_path(rename(trace.ops[index].scope.module)) if by_module else None
             return key, _output_shape(trace, index), path
 
         anchors = _common_subsequence(
-            [detailed(self._actual, index, self._keys[index], self._mappings.module) for index in ours],
-            [detailed(self._golden, index, self._golden_keys[index], str) for index in theirs],
+            [
+                key_with_shape_and_path(self._actual, index, self._keys[index], self._mappings.module)
+                for index in ours
+            ],
+            [key_with_shape_and_path(self._golden, index, self._golden_keys[index], str) for index in theirs],
         )
         our_start = their_start = 0
         for our_end, their_end in [*anchors, (len(ours), len(theirs))]:
             if our_end > our_start and their_end > their_start:
                 in_gap = _common_subsequence(our_keys[our_start:our_end], their_keys[their_start:their_end])
                 for our_offset, their_offset in in_gap:
-                    self._link(ours[our_start + our_offset], theirs[their_start + their_offset])
+                    self._set_partners(ours[our_start + our_offset], theirs[their_start + their_offset])
             if our_end < len(ours):
-                self._link(ours[our_end], theirs[their_end])
+                self._set_partners(ours[our_end], theirs[their_end])
             our_start = our_end + 1
             their_start = their_end + 1
 
@@ -228,7 +235,7 @@ class EntryPairing:
             ):
                 continue  # msprobe 8 has only the last pass's share of such a gradient
             for index, other in zip(ours, theirs, strict=False):
-                self._link(index, other)
+                self._set_partners(index, other)
 
 
 @lru_cache(maxsize=65536)

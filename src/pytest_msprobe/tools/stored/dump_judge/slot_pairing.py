@@ -108,7 +108,7 @@ class SlotPairing:
         ours_left = dict(ours)
         theirs_left = dict(theirs)
 
-        def pair(fits: Callable[[str, str], bool], *, same_shape: bool) -> None:
+        def pair_remaining_slots(fits: Callable[[str, str], bool], *, same_shape: bool) -> None:
             for slot, value in list(ours_left.items()):
                 shape = self._ours[value].shape
                 for other, golden in theirs_left.items():
@@ -116,10 +116,10 @@ class SlotPairing:
                         links.append((slot, ours_left.pop(slot), other, theirs_left.pop(other)))
                         break
 
-        pair(_have_same_name, same_shape=True)
-        pair(_may_be_same_argument, same_shape=True)
+        pair_remaining_slots(_have_same_name, same_shape=True)
+        pair_remaining_slots(_may_be_same_argument, same_shape=True)
         if or_any_shape and len(ours) == len(theirs):
-            pair(_either_is_positional, same_shape=False)
+            pair_remaining_slots(_either_is_positional, same_shape=False)
         return links
 
     def _gradients_across_tools(self, op: Op, partner: Op, measurer: DumpMeasurer) -> list[Link]:
@@ -141,7 +141,9 @@ class SlotPairing:
             shapes_fit = value.shape == golden.shape or (
                 Trait.LINEAR in traits_of(op.op) and value.shape == golden.shape[::-1]
             )
-            if (same_things and shapes_fit) or difference.error <= limits.rounding(eps_of(value.dtype)):
+            if (same_things and shapes_fit) or difference.error <= limits.rounding_error_limit(
+                eps_of(value.dtype)
+            ):
                 candidates.append((difference.error, (slot, ours, other, theirs)))
         links: list[Link] = []
         for _, link in sorted(candidates):

@@ -91,8 +91,8 @@ class _UnpairedEntries:
             op.scope.step for index, op in enumerate(golden.ops) if pairing.golden_partners[index] >= 0
         }
         steps = {step for step, golden_step in pairing.golden_steps.items() if golden_step in golden_steps}
-        self.added = _unpaired(actual, pairing.partners, golden, steps)
-        self.removed = _unpaired(golden, pairing.golden_partners, actual, golden_steps)
+        self.added = _find_unpaired_entries(actual, pairing.partners, golden, steps)
+        self.removed = _find_unpaired_entries(golden, pairing.golden_partners, actual, golden_steps)
 
     def first_fault(self) -> Finding | None:
         return self._other_ending() or self._missing_result() or self._added_gradient() or self._large_gaps()
@@ -176,14 +176,14 @@ class _UnpairedEntries:
         run = _Side(
             self._actual,
             pairing.partners,
-            unpaired=_significant(self._actual, self.added),
+            unpaired=_filter_significant(self._actual, self.added),
             gap_of=_fill_forward(pairing.partners),
         )
         paired = (index if partner >= 0 else -1 for index, partner in enumerate(pairing.golden_partners))
         golden = _Side(
             self._golden,
             pairing.golden_partners,
-            unpaired=_significant(self._golden, self.removed),
+            unpaired=_filter_significant(self._golden, self.removed),
             gap_of=_fill_forward(paired),
         )
         share = _MOST_UNCOMPARED if pairing.same_release else _MOST_UNCOMPARED_ACROSS_RELEASES
@@ -192,7 +192,7 @@ class _UnpairedEntries:
                 continue
             lacking = self._not_replaced(side, other)
             paired = (index for index, partner in enumerate(side.partners) if partner >= 0)
-            total = len(side.unpaired) + len(_significant(side.trace, paired))
+            total = len(side.unpaired) + len(_filter_significant(side.trace, paired))
             if len(lacking) > max(_STRAY_ENTRIES, total * share):
                 detail = f"{other_name} has nothing for {len(lacking)} of {total} entries, from this one on"
                 advice = "dump both alike, or give a mapping file"
@@ -240,11 +240,11 @@ def _is_significant(op: Op) -> bool:
     return op.kind != "op" or not is_optional(op)
 
 
-def _significant(trace: Trace, indexes: Iterable[int]) -> list[int]:
+def _filter_significant(trace: Trace, indexes: Iterable[int]) -> list[int]:
     return [index for index in indexes if _is_significant(trace.ops[index])]
 
 
-def _unpaired(trace: Trace, partners: Sequence[int], other: Trace, steps: set[int]) -> list[int]:
+def _find_unpaired_entries(trace: Trace, partners: Sequence[int], other: Trace, steps: set[int]) -> list[int]:
     """Return the entries without a partner, within the steps and the levels that both sides have."""
     kinds = {op.kind for op in other.ops}
     if "module" in kinds:

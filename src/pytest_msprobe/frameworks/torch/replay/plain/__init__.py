@@ -84,7 +84,7 @@ def _plain_values(run: _PlainRun, step: KernelStep, depth: int = 0) -> dict[str,
     if step.exact is None:
         return correctly_rounded(step)
     errors = known_rounding_errors(step, run.random)
-    if not errors and (decomposition := _decomposition(step, depth)):
+    if not errors and (decomposition := _find_decomposition(step, depth)):
         step_values: StepValues = partial(_plain_values, run, depth=depth + 1)
         if _ROUNDS_EVERY_STEP.search(step.name) and (first := step.own.get("0")) is not None:
             step_values = partial(_values_in_dtype, step_values, host.numpy_type(first))
@@ -100,7 +100,7 @@ def _values_in_dtype(step_values: StepValues, dtype: Any, step: KernelStep) -> d
     return {slot: x.astype(dtype) if x.dtype.kind == "f" else x for slot, x in step_values(step).items()}
 
 
-def _decomposition(step: KernelStep, depth: int) -> Callable[..., Any] | None:
+def _find_decomposition(step: KernelStep, depth: int) -> Callable[..., Any] | None:
     """Return the kernel in terms of simpler ones, or None if it counts as a single step.
 
     That is torch's composite kernel if the CPU has no kernel of its own, and otherwise torch's decomposition.
@@ -157,7 +157,7 @@ def _error_on_device(step: KernelStep, run: _PlainRun) -> Array | float:
 
     exact = step.exact["result"]
     try:
-        got = run_kernel(step.kernel, nests.rebuild(step.named, "", to_device))["result"]
+        got = run_kernel(step.kernel, nests.map_leaves(step.named, "", to_device))["result"]
     except Exception:  # The device has no such kernel.
         return 0.0
     if exact.dtype.kind != "f" or got.shape != exact.shape or got.dtype.name not in FLOATS:
@@ -183,5 +183,5 @@ def _error_on_device(step: KernelStep, run: _PlainRun) -> Array | float:
 
 def _product_of_magnitudes(step: KernelStep) -> Array:
     """Return the product of the absolute values of a pointwise kernel's inputs."""
-    given = (host.read(leaf) for leaf in step.named.values() if isinstance(leaf, torch.Tensor))
+    given = (host.read_as_array(leaf) for leaf in step.named.values() if isinstance(leaf, torch.Tensor))
     return np.asarray(math.prod(np.abs(array.astype(np.float64)) for array in given if array is not None))

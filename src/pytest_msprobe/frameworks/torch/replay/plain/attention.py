@@ -23,7 +23,7 @@ def _scores_and_operands(call: KernelCall) -> tuple[Array, Array, Array, float]:
     return scores, key, value, scale
 
 
-def attention(call: KernelCall) -> Errors:
+def attention_weights_error(call: KernelCall) -> Errors:
     """Return the error of rounding the attention weights before they are multiplied by the values."""
     if not call.is_half:
         return {}

@@ -26,18 +26,18 @@ FORMS: list[tuple[str, Callable[[KernelCall], Errors]]] = [
     ("sum|mean", sums.sum_of_all),
     ("_log_softmax", norms.log_softmax),
     ("nll_loss(2d)?_forward", sums.mean_loss),
-    ("prod", sums.product),
+    ("prod", sums.running_product_error),
     ("_ctc_loss", sums.ctc_loss),
     ("div_?", positions.rounded_quotient),
     ("arange|linspace", positions.evenly_spaced),
     ("_adaptive_avg_pool3d", sums.average_pool),
     ("embedding_dense_backward", sums.embedding_backward),
     ("(index_add|scatter_add|(_unsafe_)?index_put|_index_put_impl)_?", sums.indexed_add),
-    ("convolution", sums.convolution),
+    ("convolution", sums.transposed_conv_error),
     ("convolution_backward", sums.convolution_backward),
-    (r"_?upsample_\w+", positions.resampling),
+    (r"_?upsample_\w+", positions.resampling_error),
     (r"\w*(pool\dd|pad\dd|unfold|embedding_bag)\w*_backward|col2im", sums.scattered_gradient),
-    ("_scaled_dot_product_flash_attention_for_cpu", attention.attention),
+    ("_scaled_dot_product_flash_attention_for_cpu", attention.attention_weights_error),
     ("_scaled_dot_product_flash_attention_for_cpu_backward", attention.attention_backward),
 ]
 
@@ -54,5 +54,5 @@ def known_rounding_errors(step: KernelStep, random: np.random.Generator) -> Erro
     wide = widen_arguments(step.named)
     for position, argument in enumerate(private.schema_of(step.kernel).arguments):
         value = wide.get(str(position), wide.get(argument.name, argument.default_value))
-        given[argument.name] = host.read(value) if isinstance(value, torch.Tensor) else value
+        given[argument.name] = host.read_as_array(value) if isinstance(value, torch.Tensor) else value
     return form(KernelCall(step, given, step.exact, np.dtype(host.numpy_type(floats[0])), random))

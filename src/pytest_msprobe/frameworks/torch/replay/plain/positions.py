@@ -48,7 +48,7 @@ def evenly_spaced(call: KernelCall) -> Errors:
     return {"result": np.where(places < exact.size // 2, rising, falling) - exact}
 
 
-def resampling(call: KernelCall) -> Errors:
+def resampling_error(call: KernelCall) -> Errors:
     """Return the error of an interpolation, or of its gradient, that computes its positions in float32.
 
     A position far along an axis is coarse, and may pick its neighbour.

@@ -44,7 +44,7 @@ def _sum_in_blocks(call: KernelCall, terms: Array) -> Array:
     return np.asarray(terms.sum())
 
 
-def product(call: KernelCall) -> Errors:
+def running_product_error(call: KernelCall) -> Errors:
     """Return the error of multiplying the factors one by one in the half type."""
     x = call.arguments["self"]
     axis = call.arguments.get("dim")
@@ -131,7 +131,7 @@ def indexed_add(call: KernelCall) -> Errors:
         return {}
     places = np.arange(start.size).reshape(start.shape)
     if "index_put" in name:
-        index = tuple(slice(None) if part is None else host.read(part) for part in given["indices"])
+        index = tuple(slice(None) if part is None else host.read_as_array(part) for part in given["indices"])
         return _error_of_scatter(call, start, places[index], given["values"])
     if "index_add" in name:
         picked = places.take(given["index"].reshape(-1), given["dim"])
@@ -152,7 +152,7 @@ def _tap_labels(weight: Array) -> Array:
     return np.arange(math.prod(weight.shape[2:])).reshape(weight.shape[2:]) % _TAP_PARTS
 
 
-def convolution(call: KernelCall) -> Errors:
+def transposed_conv_error(call: KernelCall) -> Errors:
     """Return the error of a transposed convolution, which adds up the taps of its filter one by one."""
     if not call.is_half or not call.arguments["transposed"]:
         return {}

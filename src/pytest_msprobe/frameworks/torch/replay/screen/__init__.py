@@ -3,8 +3,8 @@
 The arithmetic is NumPy's, or torch's in float64, so that no kernel under test is its own reference. A piece
 that disagrees only sends the call to the full check, so a call that is misread here costs time and no more.
 
-Most modules here screen one kind of op. Each has a function that recognises the op, and ``pieces``, which
-yields parts of the op's outputs with their references.
+Most modules here screen one kind of op. Each has a function that recognises the op, and
+``parts_with_references``, which yields parts of the op's outputs with their references.
 """
 
 from __future__ import annotations
@@ -25,22 +25,22 @@ from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands
 from pytest_msprobe.judge.call.replay import OutputPart
 
 
-def pieces(call: Operands, *, rough: bool) -> Iterator[OutputPart]:
+def parts_with_references(call: Operands, *, rough: bool) -> Iterator[OutputPart]:
     """Yield parts of the call's outputs with their references, or nothing if it has no cheap check.
 
     ``rough`` allows references that are folded into sums, or that have float32 noise of their own.
     """
     if views.only_aliases(call):
-        yield from views.pieces(call)
-    elif (product := products.parse(call)) is not None:
-        yield from products.pieces(call.after_autocast(), product, fold=rough)
-    elif (convolution := convolutions.parse(call)) is not None:
-        yield from convolutions.pieces(call.after_autocast(), convolution, fold=rough)
-    elif (lookup := embeddings.parse(call)) is not None:
-        yield from embeddings.pieces(call, lookup)
-    elif rough and frozen_norms.covers(call):
-        yield from frozen_norms.pieces(call)
-    elif lists.covers(call):
-        yield from lists.pieces(call)
-    elif (split := axes.find(call)) is not None:
-        yield from blocks.pieces(call, split)
+        yield from views.parts_with_references(call)
+    elif (product := products.match_matrix_product(call)) is not None:
+        yield from products.parts_with_references(call.after_autocast(), product, fold=rough)
+    elif (convolution := convolutions.match_convolution(call)) is not None:
+        yield from convolutions.parts_with_references(call.after_autocast(), convolution, fold=rough)
+    elif (lookup := embeddings.match_embedding(call)) is not None:
+        yield from embeddings.parts_with_references(call, lookup)
+    elif rough and frozen_norms.supports_call(call):
+        yield from frozen_norms.parts_with_references(call)
+    elif lists.supports_call(call):
+        yield from lists.parts_with_references(call)
+    elif (split := axes.find_best_split(call)) is not None:
+        yield from blocks.parts_with_references(call, split)

@@ -16,7 +16,7 @@ _RELU = ("relu", "threshold_backward")
 _NORMAL_RANGE = (1e-30, 1e30)  # These magnitudes are well within float32's normal numbers.
 
 
-def covers(call: Operands) -> bool:
+def supports_call(call: Operands) -> bool:
     """Whether the call is a float32 add, sub, mul or ReLU with no special options, or its gradient."""
     snapshot = call.snapshot
     name = call.name.removesuffix("_")
@@ -34,7 +34,7 @@ def covers(call: Operands) -> bool:
 
 
 def _has_simple_arguments(call: Operands, name: str) -> bool:
-    """Whether the call has only the arguments that ``evaluate`` takes into account."""
+    """Whether the call has only the arguments that ``compute_block_results`` takes into account."""
     snapshot = call.snapshot
     options = {key: value for key, value in snapshot.arguments.items() if key not in call.inputs}
     if name == "relu":
@@ -51,7 +51,7 @@ def _fits_float32(number: float) -> bool:
     return number == 0 or smallest < abs(number) < largest
 
 
-def evaluate(call: Operands, inputs: Arrays) -> dict[str, Array]:
+def compute_block_results(call: Operands, inputs: Arrays) -> dict[str, Array]:
     """Return the call's outputs, or its gradients if it is backward, for one block of its inputs."""
     snapshot = call.snapshot
     name = call.name.removesuffix("_")

@@ -68,17 +68,17 @@ def _is_pointwise(name: str) -> bool:
     return not TIED_TO_DTYPE.search(name) and any(torch.Tag.pointwise in op.tags for op in overloads)
 
 
-def find(call: Operands) -> Split | None:
+def find_best_split(call: Operands) -> Split | None:
     """Return the split whose blocks are small enough and lie closest together in memory, if there is one."""
     arrays = {**call.inputs, **call.outputs}
     largest = max(arrays, key=lambda slot: arrays[slot].size)
     whole = arrays[largest]
 
-    def preference(split: Split) -> tuple[int, int]:
+    def split_sort_key(split: Split) -> tuple[int, int]:
         return -max(whole.size // split.length, BLOCK), whole.strides[split.axes[largest]]
 
     splits = [split for split in _candidate_splits(call, arrays, whole) if split and largest in split.axes]
-    return max(splits, key=preference, default=None)
+    return max(splits, key=split_sort_key, default=None)
 
 
 def _candidate_splits(call: Operands, arrays: dict[str, Array], whole: Array) -> Iterable[Split | None]:

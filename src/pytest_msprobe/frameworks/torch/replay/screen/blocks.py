@@ -10,7 +10,7 @@ from msgspec import structs
 
 from pytest_msprobe.frameworks.torch.replay import execute
 from pytest_msprobe.frameworks.torch.replay.screen import arithmetic, axes
-from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
+from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, row_block_slices
 from pytest_msprobe.frameworks.torch.replay.snapshot import Snapshot
 from pytest_msprobe.judge.call.replay import Arrays, CannotReplay, OutputPart
 from pytest_msprobe.judge.skips import Skip
@@ -22,7 +22,7 @@ _MEAN = 1
 _SUM = 2
 
 
-def pieces(call: Operands, split: axes.Split) -> Iterator[OutputPart]:
+def parts_with_references(call: Operands, split: axes.Split) -> Iterator[OutputPart]:
     """Yield each block of each output that is cut, and then each output that is a sum over the blocks."""
     snapshot, factors = with_sum_reduction(call)
     # A norm may write its running statistics, or fail to, and does not say so.
@@ -33,16 +33,18 @@ def pieces(call: Operands, split: axes.Split) -> Iterator[OutputPart]:
     if not snapshot.backward and set(snapshot.undeclared_writes) - set(tracked):
         return
     totals = {slot: np.zeros(ours.shape) for slot, ours in call.outputs.items() if slot not in split.axes}
-    by_numpy = arithmetic.covers(call)
-    for rows in spans(split.length, call.size // split.length):
+    by_numpy = arithmetic.supports_call(call)
+    for rows in row_block_slices(split.length, call.size // split.length):
         inputs = {slot: split.cut(array, slot, rows) for slot, array in call.inputs.items()}
         found = (
-            arithmetic.evaluate(call, inputs) if by_numpy else _rerun_block(call, snapshot, inputs, tracked)
+            arithmetic.compute_block_results(call, inputs)
+            if by_numpy
+            else _rerun_block(call, snapshot, inputs, tracked)
         )
         for slot, ours in call.outputs.items():
             exact = found[slot]
             if slot not in totals:
-                exact = _scaled(exact, factors.get(slot))
+                exact = _scale_by_factor(exact, factors.get(slot))
                 yield OutputPart(
                     slot, split.cut(ours, slot, rows), exact, before=_values_before(slot, inputs)
                 )
@@ -54,7 +56,7 @@ def pieces(call: Operands, split: axes.Split) -> Iterator[OutputPart]:
         yield OutputPart(
             slot,
             call.outputs[slot],
-            _scaled(total, factors.get(slot)),
+            _scale_by_factor(total, factors.get(slot)),
             before=_values_before(slot, call.inputs),
         )
 
@@ -62,7 +64,7 @@ def pieces(call: Operands, split: axes.Split) -> Iterator[OutputPart]:
 def _rerun_block(call: Operands, snapshot: Snapshot, inputs: Arrays, tracked: list[str]) -> Arrays:
     """Run the op in float64 on one block. ``tracked`` is the slots of its running statistics."""
     tensors = {slot: _float64_tensor(array) for slot, array in inputs.items()}
-    found = execute.run(snapshot, tensors, execute.FLOAT64_ON_CPU)
+    found = execute.execute_snapshot(snapshot, tensors, execute.FLOAT64_ON_CPU)
     for slot in tracked:
         if written_slot(slot) in call.outputs:
             found[written_slot(slot)] = tensors[slot]
@@ -82,7 +84,7 @@ def _float64_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(np.array(array, execute.FLOAT64_ON_CPU.dtype(array.dtype), order="C"))
 
 
-def _scaled(array: Array, factor: float | None) -> Array:
+def _scale_by_factor(array: Array, factor: float | None) -> Array:
     return array if factor is None else np.asarray(array * factor)
 
 

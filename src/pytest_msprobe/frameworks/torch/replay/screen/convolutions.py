@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pytest_msprobe.frameworks.torch.replay.screen import folding
-from pytest_msprobe.frameworks.torch.replay.screen.operands import BLOCK, Operands, spans
+from pytest_msprobe.frameworks.torch.replay.screen.operands import BLOCK, Operands, row_block_slices
 from pytest_msprobe.judge.call.replay import OutputPart
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import gradient_slot
@@ -54,7 +54,7 @@ def _parameter_names(call: Operands) -> list[str] | None:
     return order.split()
 
 
-def parse(call: Operands) -> Convolution | None:
+def match_convolution(call: Operands) -> Convolution | None:
     """Describe the call if it is a convolution of a batch, with the same padding on both sides."""
     name = call.name
     parameters = _parameter_names(call)
@@ -104,7 +104,7 @@ def parse(call: Operands) -> Convolution | None:
     )
 
 
-def pieces(call: Operands, convolution: Convolution, *, fold: bool) -> Iterator[OutputPart]:
+def parts_with_references(call: Operands, convolution: Convolution, *, fold: bool) -> Iterator[OutputPart]:
     """Yield the output of a convolution, or each of its wanted gradients, with a reference."""
     given = call.inputs
     outputs = call.outputs
@@ -164,52 +164,62 @@ class _ConvolutionByTaps:
         self, slot: str, ours: Array, image: Array, weight: Array, bias: Array | None
     ) -> Iterator[OutputPart]:
         """Yield ``ours`` beside the response that follows from an image and filters, batch by batch."""
-        ours = self._grouped(ours, 1)
-        image = self._grouped(image, 1)
-        filters = self._fold(self._grouped(weight, 0), 1).astype(self._dtype, copy=False)
-        for batch in _batches(image, ours):
-            got = self._fold(ours[batch], 2)
-            padded = self._padded(image[batch])
+        ours = self._split_channel_groups(ours, 1)
+        image = self._split_channel_groups(image, 1)
+        filters = self._fold_long_axis(self._split_channel_groups(weight, 0), 1).astype(
+            self._dtype, copy=False
+        )
+        for batch in _batch_slices(image, ours):
+            got = self._fold_long_axis(ours[batch], 2)
+            padded = self._pad_image(image[batch])
             exact = np.zeros(got.shape, self._dtype)
-            for tap, window in self._windows(filters, ours):
-                exact += folding.multiply(filters[tap].copy(), _flatten_positions(padded[window])).reshape(
-                    got.shape
-                )
+            for tap, window in self._tap_window_indexes(filters, ours):
+                exact += folding.tiled_matmul(
+                    filters[tap].copy(), _flatten_positions(padded[window])
+                ).reshape(got.shape)
             yield OutputPart(slot, got, self._with_bias(exact, bias), rough=self._folds)
 
     def image(
         self, slot: str, ours: Array, response: Array, weight: Array, bias: Array | None
     ) -> Iterator[OutputPart]:
         """Yield ``ours`` beside the image that follows from a response and filters, batch by batch."""
-        ours = self._grouped(ours, 1)
-        response = self._grouped(response, 1)
-        filters = self._fold(self._grouped(weight, 0), 2).astype(self._dtype, copy=False).swapaxes(1, 2)
-        for batch in _batches(ours, response):
-            got = self._fold(ours[batch], 2)
+        ours = self._split_channel_groups(ours, 1)
+        response = self._split_channel_groups(response, 1)
+        filters = (
+            self._fold_long_axis(self._split_channel_groups(weight, 0), 2)
+            .astype(self._dtype, copy=False)
+            .swapaxes(1, 2)
+        )
+        for batch in _batch_slices(ours, response):
+            got = self._fold_long_axis(ours[batch], 2)
             flat = _flatten_positions(response[batch].astype(self._dtype, copy=False))
-            padded = self._padded(np.zeros(got.shape, self._dtype))
-            for tap, window in self._windows(filters, response):
-                padded[window] += folding.multiply(filters[tap].copy(), flat).reshape(padded[window].shape)
+            padded = self._pad_image(np.zeros(got.shape, self._dtype))
+            for tap, window in self._tap_window_indexes(filters, response):
+                padded[window] += folding.tiled_matmul(filters[tap].copy(), flat).reshape(
+                    padded[window].shape
+                )
             exact = self._with_bias(padded[self._unpadded_index(got)], bias)
             yield OutputPart(slot, got, exact, rough=self._folds)
 
     def filters(self, slot: str, ours: Array, image: Array, response: Array) -> OutputPart:
         """Return ``ours`` beside the filters' gradient that follows from an image and a response."""
-        ours = self._grouped(ours, 0)
-        image = self._grouped(image, 1)
-        response = self._grouped(response, 1)
-        got = self._fold(ours, 1)
+        ours = self._split_channel_groups(ours, 0)
+        image = self._split_channel_groups(image, 1)
+        response = self._split_channel_groups(response, 1)
+        got = self._fold_long_axis(ours, 1)
         exact = np.zeros(got.shape)
-        for batch in _batches(image, response):
-            folded = _flatten_positions(self._fold(response[batch], 2).astype(self._dtype, copy=False))
-            padded = self._padded(image[batch])
-            for tap, window in self._windows(ours, response):
-                exact[tap] += folding.multiply(folded, _flatten_positions(padded[window]).swapaxes(2, 3)).sum(
-                    0
-                )
+        for batch in _batch_slices(image, response):
+            folded = _flatten_positions(
+                self._fold_long_axis(response[batch], 2).astype(self._dtype, copy=False)
+            )
+            padded = self._pad_image(image[batch])
+            for tap, window in self._tap_window_indexes(ours, response):
+                exact[tap] += folding.tiled_matmul(
+                    folded, _flatten_positions(padded[window]).swapaxes(2, 3)
+                ).sum(0)
         return OutputPart(slot, got, exact, rough=self._folds)
 
-    def _windows(self, filters: Array, response: Array) -> Iterator[tuple[Any, Any]]:
+    def _tap_window_indexes(self, filters: Array, response: Array) -> Iterator[tuple[Any, Any]]:
         """Yield the index of each tap, and that of the positions of the padded image which it meets."""
         steps = list(
             zip(self._convolution.dilation, self._convolution.stride, response.shape[3:], strict=True)
@@ -221,7 +231,7 @@ class _ConvolutionByTaps:
             ]
             yield (..., *tap), (..., *window)
 
-    def _padded(self, image: Array) -> Array:
+    def _pad_image(self, image: Array) -> Array:
         padding = self._convolution.padding
         if not any(padding):
             return image.astype(self._dtype, copy=False)
@@ -237,20 +247,24 @@ class _ConvolutionByTaps:
 
     def _with_bias(self, exact: Array, bias: Array | None) -> Array:
         if bias is not None:
-            folded = self._fold(self._grouped(bias, 0), 1).astype(self._dtype)
+            folded = self._fold_long_axis(self._split_channel_groups(bias, 0), 1).astype(self._dtype)
             exact += folded.reshape(folded.shape + (1,) * (exact.ndim - 3))
         return exact
 
-    def _grouped(self, array: Array, axis: int) -> Array:
+    def _split_channel_groups(self, array: Array, axis: int) -> Array:
         """Split a channel axis in two: the groups, and the channels within a group."""
         return array.reshape(*array.shape[:axis], self._convolution.groups, -1, *array.shape[axis + 1 :])
 
-    def _fold(self, array: Array, axis: int) -> Array:
-        return folding.fold(array, axis) if self._folds and array.shape[axis] >= folding.SHORTEST else array
+    def _fold_long_axis(self, array: Array, axis: int) -> Array:
+        return (
+            folding.fold_axis_into_sums(array, axis)
+            if self._folds and array.shape[axis] >= folding.SHORTEST
+            else array
+        )
 
 
-def _batches(image: Array, response: Array) -> Iterator[slice]:
-    return spans(len(image), max(image[0].size, response[0].size), _BATCH_BLOCK)
+def _batch_slices(image: Array, response: Array) -> Iterator[slice]:
+    return row_block_slices(len(image), max(image[0].size, response[0].size), _BATCH_BLOCK)
 
 
 def _flatten_positions(array: Array) -> Array:

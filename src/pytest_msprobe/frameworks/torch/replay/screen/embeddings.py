@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
+from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, row_block_slices
 from pytest_msprobe.judge.call.replay import OutputPart
 from pytest_msprobe.trace.records import Array
 from pytest_msprobe.trace.slots import gradient_slot
@@ -25,7 +25,7 @@ class Lookup:
     padding: int | None = None  # the row that gets no gradient
 
 
-def parse(call: Operands) -> Lookup | None:
+def match_embedding(call: Operands) -> Lookup | None:
     """Describe the call if it is an embedding with no special options, or its dense gradient."""
     if call.name not in ("embedding", "embedding_dense_backward") or not call.has_no_writes_or_aliases:
         return None
@@ -63,7 +63,7 @@ def parse(call: Operands) -> Lookup | None:
     )
 
 
-def pieces(call: Operands, lookup: Lookup) -> Iterator[OutputPart]:
+def parts_with_references(call: Operands, lookup: Lookup) -> Iterator[OutputPart]:
     """Yield the rows that were looked up or, going backward, the touched and then the untouched rows."""
     ours = call.outputs[lookup.slot]
     indices = lookup.indices.reshape(-1)
@@ -75,17 +75,17 @@ def pieces(call: Operands, lookup: Lookup) -> Iterator[OutputPart]:
     ours = ours.reshape(-1, width)
     source = lookup.source.reshape(-1, width)
     if not lookup.backward:
-        for run in spans(len(indices), width):
+        for run in row_block_slices(len(indices), width):
             yield OutputPart(lookup.slot, ours[run], source[indices[run]])
         return
     positions = np.argsort(indices)
     positions = positions[indices[positions] != lookup.padding]
     rows, starts = np.unique(indices[positions], return_index=True)
     sources = np.split(positions, starts[1:])
-    for run in spans(len(rows), width):
+    for run in row_block_slices(len(rows), width):
         sums = [source[group].sum(0, dtype=np.float64) for group in sources[run]]
         yield OutputPart(lookup.slot, ours[rows[run]], np.stack(sums))
     others = np.setdiff1d(np.arange(len(ours)), rows)
-    for run in spans(len(others), width):
+    for run in row_block_slices(len(others), width):
         untouched = ours[others[run]]
         yield OutputPart(lookup.slot, untouched, np.zeros(untouched.shape, untouched.dtype))

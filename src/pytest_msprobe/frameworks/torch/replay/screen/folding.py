@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_msprobe.frameworks.torch.replay.screen.operands import spans
+from pytest_msprobe.frameworks.torch.replay.screen.operands import row_block_slices
 from pytest_msprobe.judge.call.replay import LEAST_WEIGHT
 from pytest_msprobe.trace.records import Array
 
@@ -23,7 +23,7 @@ _TILE_SIDE = 32  # A tile is given at least this many elements along either axis
 
 
 @lru_cache(maxsize=32)
-def weights(length: int) -> Array:
+def random_fold_matrix(length: int) -> Array:
     """Return a ``length`` by ``SUMS`` matrix that puts each element into one sum, with a random weight.
 
     The weights have a mean square of 1. They differ in size, and neighbours go into different sums, so that
@@ -39,12 +39,12 @@ def weights(length: int) -> Array:
     return matrix
 
 
-def fold(array: Array, axis: int) -> Array:
+def fold_axis_into_sums(array: Array, axis: int) -> Array:
     """Replace one axis of an array by ``SUMS`` weighted sums of it."""
-    return contract(array, axis, weights(array.shape[axis]))
+    return multiply_axis_by_matrix(array, axis, random_fold_matrix(array.shape[axis]))
 
 
-def contract(array: Array, axis: int, matrix: Array) -> Array:
+def multiply_axis_by_matrix(array: Array, axis: int, matrix: Array) -> Array:
     """Multiply one axis by a narrow matrix. The array is read in the order of its memory."""
     order = sorted(range(array.ndim), key=lambda number: -array.strides[number])
     stored = array.transpose(order)
@@ -52,11 +52,11 @@ def contract(array: Array, axis: int, matrix: Array) -> Array:
     outer = stored.shape[:place]
     inner = stored.shape[place + 1 :]
     cube = stored.reshape(math.prod(outer), len(matrix), math.prod(inner))
-    found = multiply(matrix.T, cube[:, :, 0].T).T if cube.shape[2] == 1 else multiply(matrix.T, cube)
+    found = tiled_matmul(matrix.T, cube[:, :, 0].T).T if cube.shape[2] == 1 else tiled_matmul(matrix.T, cube)
     return found.reshape(*outer, matrix.shape[1], *inner).transpose(np.argsort(order))
 
 
-def multiply(left: Array, right: Array) -> Array:
+def tiled_matmul(left: Array, right: Array) -> Array:
     """Return ``left @ right``, computed in tiles if ``left`` has few rows."""
     length, width = right.shape[-2:]
     if length == 1:  # In a depthwise convolution, BLAS would be called for each tiny matrix.
@@ -69,9 +69,9 @@ def multiply(left: Array, right: Array) -> Array:
         across = max(_TILE_SIDE, _TILE // length)
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     found = np.zeros((*batch, left.shape[-2], width), np.result_type(left, right))
-    for terms in spans(length, min(across, width), _TILE):
+    for terms in row_block_slices(length, min(across, width), _TILE):
         part = np.ascontiguousarray(left[..., terms])
-        for columns in spans(width, 1, across):
+        for columns in row_block_slices(width, 1, across):
             found[..., columns] += part @ right[..., terms, columns]
     return found
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
+from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, row_block_slices
 from pytest_msprobe.judge.call.replay import OutputPart
 from pytest_msprobe.trace.slots import gradient_slot
 
 
-def covers(call: Operands) -> bool:
+def supports_call(call: Operands) -> bool:
     """Whether the call is a float32 ``F.batch_norm`` of images outside training, or its gradient."""
     snapshot = call.snapshot
     if call.name != "batch_norm" or getattr(snapshot.func, "__module__", None) != "torch.nn.functional":
@@ -28,7 +28,7 @@ def covers(call: Operands) -> bool:
     return all(dtype == np.float32 and form in (shape, shape[1:2]) for dtype, form in forms)
 
 
-def pieces(call: Operands) -> Iterator[OutputPart]:
+def parts_with_references(call: Operands) -> Iterator[OutputPart]:
     """Yield the output or the input's gradient block by block, and then the gradients of weight and bias."""
     given = call.inputs
     outputs = call.outputs
@@ -43,8 +43,8 @@ def pieces(call: Operands) -> Iterator[OutputPart]:
     shift = given.get(bias, np.zeros(channels, np.float32))
     weight_sum = np.zeros(channels)
     bias_sum = np.zeros(channels)
-    for batch in spans(len(image), image[0].size):
-        for run in spans(channels, image[batch, 0].size):
+    for batch in row_block_slices(len(image), image[0].size):
+        for run in row_block_slices(channels, image[batch, 0].size):
             block = image[batch, run]
             centred = block.reshape(*block.shape[:2], -1) - mean[run, None]
             if not call.snapshot.backward:

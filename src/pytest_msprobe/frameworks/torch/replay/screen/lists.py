@@ -20,13 +20,13 @@ _OVER_LISTS = re.compile(r"_foreach_\w+|_fused_(adamw?|sgd|adagrad)_")
 _IN_A_LIST = re.compile(r"(?!after\.\d+$)(.+)\.(\d+)")
 
 
-def covers(call: Operands) -> bool:
+def supports_call(call: Operands) -> bool:
     """Whether the call is a ``_foreach_`` op or a fused optimizer step, outside autograd."""
     snapshot = call.snapshot
     return bool(_OVER_LISTS.fullmatch(call.name)) and not (snapshot.backward or snapshot.needs_grad)
 
 
-def pieces(call: Operands) -> Iterator[OutputPart]:
+def parts_with_references(call: Operands) -> Iterator[OutputPart]:
     """Yield the pieces of each position of the lists in turn, screened as a call of its own."""
     positions: dict[int | None, dict[str, str]] = defaultdict(dict)
     for slot in (*call.snapshot.tensors, *call.outputs):
@@ -41,14 +41,14 @@ def pieces(call: Operands) -> Iterator[OutputPart]:
         assert position is not None
         single = _call_at_position(call, position, shared | slots)
         original_slots = {new: old for old, new in slots.items()}
-        for piece in blocks.pieces(single, axes.find(single) or axes.NO_SPLIT):
+        for piece in blocks.parts_with_references(single, axes.find_best_split(single) or axes.NO_SPLIT):
             yield piece._replace(slot=original_slots[piece.slot])
 
 
 def _call_at_position(call: Operands, position: int, slots: Mapping[str, str]) -> Operands:
     """Return the call on one position of each list. ``slots`` gives the new name of each slot it keeps."""
 
-    def renamed(values: Mapping[str, T]) -> dict[str, T]:
+    def rename_slots(values: Mapping[str, T]) -> dict[str, T]:
         return {new: values[old] for old, new in slots.items() if old in values}
 
     snapshot = call.snapshot
@@ -58,9 +58,9 @@ def _call_at_position(call: Operands, position: int, slots: Mapping[str, str]) -
             key: value[position : position + 1] if isinstance(value, list | tuple) else value
             for key, value in snapshot.arguments.items()
         },
-        tensors=renamed(snapshot.tensors),
-        same={slot: slots[first] for slot, first in renamed(snapshot.same).items()},
+        tensors=rename_slots(snapshot.tensors),
+        same={slot: slots[first] for slot, first in rename_slots(snapshot.same).items()},
         written=tuple(slots[slot] for slot in snapshot.written if slot in slots),
     )
-    outputs = renamed(call.outputs)
-    return Operands(single, renamed(call.results), renamed(call.inputs), outputs, outputs.keys())
+    outputs = rename_slots(call.outputs)
+    return Operands(single, rename_slots(call.results), rename_slots(call.inputs), outputs, outputs.keys())

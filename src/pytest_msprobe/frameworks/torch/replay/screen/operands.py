@@ -68,7 +68,7 @@ class Operands:
         return self.outputs.keys() == {gradient_slot(slot) for slot in self.snapshot.needs_grad}
 
 
-def spans(length: int, width: int, block: int = BLOCK) -> Iterator[slice]:
+def row_block_slices(length: int, width: int, block: int = BLOCK) -> Iterator[slice]:
     """Cut ``length`` rows of ``width`` elements into runs of about ``block`` elements."""
     step = max(1, block // max(width, 1))
     return (slice(start, start + step) for start in range(0, length, step))

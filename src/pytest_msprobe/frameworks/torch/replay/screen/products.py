@@ -11,7 +11,7 @@ from string import ascii_letters
 import numpy as np
 
 from pytest_msprobe.frameworks.torch.replay.screen import folding
-from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, spans
+from pytest_msprobe.frameworks.torch.replay.screen.operands import Operands, row_block_slices
 from pytest_msprobe.judge.call.distance import AllowedRounding
 from pytest_msprobe.judge.call.replay import OutputPart
 from pytest_msprobe.trace.dtypes import EPS32
@@ -42,7 +42,7 @@ class Product:
     beta: float = 1.0
 
 
-def parse(call: Operands) -> Product | None:
+def match_matrix_product(call: Operands) -> Product | None:
     """Describe the call if it is a product of floating-point matrices that is worth screening as one."""
     product = _as_product(call) if call.has_no_writes_or_aliases else None
     if product is None or product.alpha == 0:  # With an alpha of 0, the factors are not read.
@@ -109,7 +109,7 @@ def _as_matmul(call: Operands, left: str, right: str, bias: str | None) -> Produ
     return Product(left, right, labels, bias, options.get("alpha", 1.0), options.get("beta", 1.0))
 
 
-def pieces(call: Operands, product: Product, *, fold: bool) -> Iterator[OutputPart]:
+def parts_with_references(call: Operands, product: Product, *, fold: bool) -> Iterator[OutputPart]:
     """Yield the output of a product, or each of its wanted gradients, with a reference."""
     arrays = dict(call.inputs)
     labels = product.labels
@@ -160,16 +160,16 @@ def _product_pieces(
     columns = [label for label in own if label not in left]
     summed = [label for label in left if label not in own]
 
-    def matrices(array: Array, labels: str, down: list[str], across: list[str]) -> Iterator[Array]:
+    def iterate_matrices(array: Array, labels: str, down: list[str], across: list[str]) -> Iterator[Array]:
         stack = array.transpose([labels.index(label) for label in batch + down + across])
         for index in np.ndindex(stack.shape[: len(batch)]):
             yield stack[index].reshape(math.prod(lengths[label] for label in down), -1)
 
-    biases = None if bias is None else matrices(np.broadcast_to(bias, ours.shape), own, rows, columns)
+    biases = None if bias is None else iterate_matrices(np.broadcast_to(bias, ours.shape), own, rows, columns)
     for result, a, b in zip(
-        matrices(ours, own, rows, columns),
-        matrices(arrays[first], left, rows, summed),
-        matrices(arrays[second], right, summed, columns),
+        iterate_matrices(ours, own, rows, columns),
+        iterate_matrices(arrays[first], left, rows, summed),
+        iterate_matrices(arrays[second], right, summed, columns),
         strict=True,
     ):
         added = None if biases is None else next(biases)
@@ -192,8 +192,8 @@ def _folded_pieces(
         a, b = b.T, a.T
         if bias is not None:
             bias = bias.T
-    got = folding.fold(ours, 1)
-    exact = product.alpha * folding.contract(a, 1, folding.fold(b, 1))
+    got = folding.fold_axis_into_sums(ours, 1)
+    exact = product.alpha * folding.multiply_axis_by_matrix(a, 1, folding.fold_axis_into_sums(b, 1))
     if bias is not None:
         exact = exact + product.beta * _fold_bias(bias)
     # The rounding of a row with outliers could hide a wrong element beside them, so it is not folded.
@@ -212,10 +212,10 @@ def _folded_pieces(
 def _fold_bias(bias: Array) -> Array:
     """Fold the columns of a broadcast bias, without making its repeated rows or columns."""
     if bias.strides[0] == 0:
-        return folding.fold(bias[:1], 1)
+        return folding.fold_axis_into_sums(bias[:1], 1)
     if bias.strides[1] == 0:
-        return np.outer(bias[:, 0], folding.weights(bias.shape[1]).sum(0))
-    return folding.fold(bias, 1)
+        return np.outer(bias[:, 0], folding.random_fold_matrix(bias.shape[1]).sum(0))
+    return folding.fold_axis_into_sums(bias, 1)
 
 
 def _tiled_pieces(
@@ -223,10 +223,10 @@ def _tiled_pieces(
 ) -> Iterator[OutputPart]:
     """Yield ``ours`` beside ``a @ b``, computed in full one tile at a time."""
     work = folding.working_type((ours, a, b), folded=False)
-    for rows in spans(len(a), 1, _TILE_SIDE):
-        for columns in spans(b.shape[1], 1, _TILE_SIDE):
+    for rows in row_block_slices(len(a), 1, _TILE_SIDE):
+        for columns in row_block_slices(b.shape[1], 1, _TILE_SIDE):
             exact = np.zeros(ours[rows, columns].shape)
-            for terms in spans(len(b), 1, 2 * _TILE_SIDE):
+            for terms in row_block_slices(len(b), 1, 2 * _TILE_SIDE):
                 exact += a[rows, terms].astype(work) @ b[terms, columns].astype(work)
             exact *= product.alpha
             if bias is not None:

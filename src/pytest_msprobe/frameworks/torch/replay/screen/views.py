@@ -26,23 +26,23 @@ def only_aliases(call: Operands) -> bool:
         # Any further argument, such as alpha, or a tensor that is given twice, scales the gradient.
         if snapshot.same or not snapshot.arguments.keys() <= {"0", "1"}:
             return False
-        if any(call.inputs[slot].shape != _source(call).shape for slot in snapshot.needs_grad):
+        if any(call.inputs[slot].shape != _source_tensor(call).shape for slot in snapshot.needs_grad):
             return False
     elif snapshot.written or not (snapshot.function.view or call.name in _MAY_ALIAS):
         return False
-    source = _source(call)
+    source = _source_tensor(call)
     return len(snapshot.backward) <= 1 and all(
         _is_view_of(result, source) for result in call.results.values()
     )
 
 
-def pieces(call: Operands) -> Iterator[OutputPart]:
+def parts_with_references(call: Operands) -> Iterator[OutputPart]:
     """Yield each result as its own reference, if the baseline lays it out alike.
 
     The baseline makes the call on memory that is never touched.
     """
     snapshot = call.snapshot
-    source = _source(call)
+    source = _source_tensor(call)
     if call.name in _PASS_GRADIENT_ON:
         zeros = _zeros_with_strides(source, source.dtype)
         expected = {gradient_slot(slot): zeros for slot in snapshot.needs_grad}
@@ -55,7 +55,7 @@ def pieces(call: Operands) -> Iterator[OutputPart]:
             for slot, tensor in snapshot.tensors.items()
         }
         zeros = zero_inputs[_source_slot(call)]
-        expected = execute.run(snapshot, zero_inputs, execute.Overrides("cpu", floats))
+        expected = execute.execute_snapshot(snapshot, zero_inputs, execute.Overrides("cpu", floats))
     if expected.keys() != call.results.keys():
         return
     for slot, ours in call.results.items():
@@ -71,7 +71,7 @@ def _source_slot(call: Operands) -> str:
     return gradient_slot(snapshot.backward[0]) if snapshot.backward else next(iter(snapshot.tensors))
 
 
-def _source(call: Operands) -> torch.Tensor:
+def _source_tensor(call: Operands) -> torch.Tensor:
     return call.snapshot.tensors[_source_slot(call)]
 
 
@@ -86,7 +86,7 @@ def _is_view_of(result: torch.Tensor, source: torch.Tensor) -> bool:
 
 def _zeros_with_strides(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return zeros with the tensor's shape and strides. Pages that are never written take no memory."""
-    length = max(host.extent(tuple(tensor.shape), tensor.stride(), 0), 1)
+    length = max(host.storage_end_index(tuple(tensor.shape), tensor.stride(), 0), 1)
     memory = torch.from_numpy(np.zeros(length * dtype.itemsize, np.uint8)).view(dtype)
     return memory.as_strided(tensor.shape, tensor.stride()).detach()
 
