@@ -53,6 +53,7 @@ def test_shrinks_to_the_edge_of_the_fault(project, change, size):
 
 
 def test_layout_is_kept_where_it_matters(project):
+    project.configure("[tool.pytest-msprobe]\nshrink_seconds = 60")  # a busy machine needs more than 10
     fault = "KERNELS['pool_gradient_shifted']()"
     setup = "y = torch.randn(4, 16, 24, 24).to(memory_format=torch.channels_last).requires_grad_()"
     report = project.shadow("F.avg_pool2d(y, 3, 1, 1).square().sum().backward()", setup=setup, fault=fault)

@@ -36,7 +36,7 @@ def narrowed_by(config: pytest.Config) -> str | None:
     for option, flag in _NARROWING_FLAGS.items():
         if config.getoption(option, None):
             return f"{flag} was given"
-    return "tests were golden_dir by name" if any("::" in argument for argument in config.args) else None
+    return "tests were chosen by name" if any("::" in argument for argument in config.args) else None
 
 
 def unused_goldens(

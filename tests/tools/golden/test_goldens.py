@@ -324,6 +324,8 @@ def test_no_pruning_after_a_partial_run(stale, arguments, test_b):
     assert len(stale.goldens()) == 3
     assert "pruned nothing: this was a partial run" in result.stdout.str()
     assert "unused golden" not in result.stdout.str()
+    if arguments == ["test_model.py::test_a"]:
+        assert "(tests were chosen by name)" in result.stdout.str()
 
 
 @XDIST
