@@ -11,13 +11,13 @@ To add a framework, make a package beside ``torch`` and ``mindspore``. Only it m
 4. ``TrainingState`` serves goldens of training runs, and ``ObservedTraining`` the monitor. ``Network`` serves
    distributed runs, ``StoredOps`` repros from stored runs, and ``DeviceQueue`` summaries that are made on the
    device.
-5. Register the class in ``frameworks/__init__.py``, each of whose public functions lists the frameworks, and
-   the name of the framework's package in ``both.FRAMEWORK_PACKAGES``. ``both.BothFrameworks`` watches several
-   at once. It and ``require_framework_for`` are written for two.
+5. Register the class in ``frameworks/__init__.py``, wherever that lists the frameworks, and the name of the
+   framework's package in ``both.FRAMEWORK_PACKAGES``. ``both.BothFrameworks`` watches several at once. It and
+   ``require_framework_for`` are written for two.
 6. Write the framework's version into ``Trace.environment`` under its name, and add that name to
-   ``framework_of`` in ``judge/run/port/dialects.py``. Its callers choose the judge of ports, which knows only
-   torch and MindSpore. ``recording/methods.py``, ``tools/golden/training.py`` and ``tools/env/machine.py``
-   list the frameworks too.
+   ``framework_of`` in ``judge/run/port/dialects.py``, which takes any other for torch. Then search the source
+   outside the adapters for "mindspore". The judge of ports, the export of dumps, dtype arguments, forking and
+   the tools ``env`` and ``explain`` each know the two frameworks by name.
 7. In pyproject.toml, give it an extra, a mypy override and an import-linter contract like the others'. Give
    its tests a folder and a tox environment.
 

@@ -7,7 +7,9 @@ The limits are evaluated in judge/findings.py. To add a metric that compares ele
    Each such field is also a column of the report, to be listed in docs/reference/api.md.
 3. List it in docs/reference/config.md, and test it in tests/judge/test_rules.py.
 
-A metric that a fingerprint can answer goes in ``NUMBERS``, and is evaluated beside ``rel_l2``.
+A metric that a fingerprint can answer goes in ``NUMBERS``, and is evaluated beside ``rel_l2``. It widens the
+limits of a training history only if tools/golden/history/judge.py reads it too. Repros always assert on the
+relative L2 error.
 """
 
 from __future__ import annotations

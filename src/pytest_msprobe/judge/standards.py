@@ -112,7 +112,7 @@ def _ulp_error_figures(ours: Array, exact: Array, baseline: Array, dtype: str) -
 def _baseline_ratio_figures(
     ours: Array, exact: Array, baseline: Array, thresholds: _Thresholds
 ) -> Iterator[Figure]:
-    """Each of five measures of error may be twice the baseline's, and the largest error ten times."""
+    """Yield five errors as ratios to the baseline's. The largest error's ratio may be 10, the others 2."""
     of_baseline = _benchmark_errors(baseline, exact, thresholds)
     for metric, error in _benchmark_errors(ours, exact, thresholds).items():
         by_chance = _CHANCE_IMBALANCE / np.sqrt(ours.size) if metric == _BALANCE else 0.0

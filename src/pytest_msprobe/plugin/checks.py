@@ -16,7 +16,7 @@ from pytest_msprobe.errors import MsprobeError, suggest_choice
 from pytest_msprobe.judge.rules import RuleBook, parse_rules
 from pytest_msprobe.plugin import devices
 from pytest_msprobe.plugin.facts import ItemFacts
-from pytest_msprobe.plugin.goldens import Goldens
+from pytest_msprobe.plugin.goldens import GoldensOfTest
 from pytest_msprobe.plugin.results import add_rank, no_results, note_rule
 from pytest_msprobe.plugin.settings import PluginSettings
 from pytest_msprobe.store import location, output
@@ -81,7 +81,7 @@ class Checks:
         self.failed_at: float | None = None  # when this rank told the others that it had failed
         self.properties: list[tuple[str, object]] = []  # for JUnit
         self.results = no_results()
-        self.goldens = Goldens(facts, settings, self.results)
+        self.goldens = GoldensOfTest(facts, settings, self.results)
 
     def for_rank(self) -> Checks:
         """Return a fresh object for a spawned rank, which goes on numbering this test's checks."""

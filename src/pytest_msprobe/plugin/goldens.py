@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pytest_msprobe.trace.renaming import Renaming
 
 
-class Goldens:
+class GoldensOfTest:
     """The goldens of one test. A recording replaces its golden only if the test passes."""
 
     def __init__(self, facts: ItemFacts, settings: PluginSettings, results: CheckResults) -> None:

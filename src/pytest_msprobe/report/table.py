@@ -3,8 +3,9 @@
 To add a column:
 
 1. Add its name to ``FIGURES`` if it holds floats, and otherwise to ``COLUMNS``. That sets its place.
-2. Fill it in ``cells``. If ``judge.verdict.Row`` lacks the data, give it a field with a default, and
-   set that in each judge that has the data. A search for ``Row(`` finds them.
+2. Fill it in ``row_cells``, and convert it in ``json_cells`` if JSON cannot hold it. If ``judge.verdict.Row``
+   lacks the data, give it a field with a default, and set that in each judge that has the data. A search for
+   ``Row(`` finds them.
 3. Describe it in docs/reference/api.md. A test looks for every column there.
 
 The HTML page shows a choice of the columns: see ``page/__init__.py``, ``page.html`` and ``table.js``.

@@ -80,7 +80,7 @@ class Snapshot:
 def run_snapshot(snapshot: Snapshot, function: Callable[..., Any] | None = None) -> dict[str, Array]:
     """Run the call with MindSpore, in the arrays' own dtypes, and return its results by slot.
 
-    ``function`` takes the callee's place. Call this within ``run_unrecorded``.
+    ``function`` takes the callee's place. Call this within ``run_unwatched``.
     """
     try:
         return _run_forward_or_backward(snapshot, function)

@@ -15,13 +15,14 @@ To add a reference for one of torch_npu's ops:
    argument, add its name to ``UPDATES_OUT`` as well.
 4. In ``fixtures/simulated_npu/``, add a stand-in kernel with the op's schema to ``fused.py``, and some calls
    of it to ``fused_samples.py``. ``tests/frameworks/torch/test_references.py`` then checks the reference's
-   signature, and its results against the stand-in's. List a backward op in ``DERIVATIVES`` in ``fused.py``,
-   so that it is tested through autograd too.
+   signature, and its results against the stand-in's. A backward op's name must end in ``_backward`` or
+   ``_grad``. To test it through autograd too, give ``DERIVATIVES`` in ``fused.py`` an entry for the forward
+   op, which calls it.
 5. Add the op to the list under "Fused ops" in ``docs/guides/ascend.md``.
 
 For one of torch's quantized products, write the function in ``quantized.py`` and list it in
 ``quantized.REFERENCES`` and in ``docs/internals/capture.md``.
-Any other op of torch's that cannot be run in float64 belongs in
+Any other op of torch's that cannot be run in float64 belongs in ``_REFERENCES`` in
 ``replay/without_float64.py``.
 
 Every reference must keep to these rules:

@@ -93,7 +93,7 @@ class DumpErrorTracker:
             difference = statistics_difference(row.value, golden) or difference
         return rule_on_stored(rule, difference, golden, lambda: self.measurer.elements(row.value, golden))
 
-    def report(self, finding: Finding) -> Status:
+    def blame_call(self, finding: Finding) -> Status:
         """Blame a call once, be it forward or backward, and return the status of its tensor."""
         call = finding.op if finding.op.forward is None else self.actual.ops[finding.op.forward]
         status = self.findings.blame_once(finding, key=(call.scope.step, call.name), most=MOST_FINDINGS)

@@ -252,7 +252,7 @@ class DumpJudge:
                 if slot == "0" and Trait.FILLS_IN in traits:
                     fault_if_read = state.fault_if_read
                 elif op.kind == "op" and Trait.OPTIONAL_IN_DUMPS not in traits:  # this op reads it
-                    tracker.report(state.fault_if_read)
+                    tracker.blame_call(state.fault_if_read)
                     state = tracker.states[ours] = DumpErrorState(state.partner, error=1.0, faulty=True)
             error = max(error, state.error)
             faulty = faulty or state.faulty
@@ -276,7 +276,7 @@ class DumpJudge:
             side = "the golden" if len(partner.outputs) > len(op.outputs) else "this run"
             advice = "; check for frozen weights and detach" if op.phase == "backward" else ""
             detail = f"only {side} gives its {slot}{advice}"
-            self._tracker.report(Finding(op, "structure", detail, position=index))
+            self._tracker.blame_call(Finding(op, "structure", detail, position=index))
 
     def _lacks_outputs(self, op: Op, partner: Op) -> bool:
         """Whether one of two entries lacks an output, for another reason than how its tool lists them."""

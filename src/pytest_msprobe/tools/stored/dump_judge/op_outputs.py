@@ -157,4 +157,4 @@ class OpOutputs:
             return self._tracker.excuse_as_tie(row)
         finding = self._causes.blame_call(index, row, golden)
         finding.ruling = row.ruling
-        return self._tracker.report(finding)
+        return self._tracker.blame_call(finding)

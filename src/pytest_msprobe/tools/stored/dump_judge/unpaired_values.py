@@ -160,7 +160,7 @@ class UnpairedValues:
                 drift.rule_accepted_error = True
                 return "passed" if row.ruling else "ignored"
         finding.ruling = row.ruling
-        return tracker.report(finding)
+        return tracker.blame_call(finding)
 
 
 def _status_when_seen_again(state: DumpErrorState) -> Status:
