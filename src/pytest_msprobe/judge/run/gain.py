@@ -106,26 +106,26 @@ class GainJudge:
         limit = rounding + traits.unseen_error
         if error > limit and traits.coarser:  # Rounding to nearest moves an input by up to half an epsilon.
             limit += SLACK * self._sensitivity.to_rounding(slot, difference, traits.eps / 2)
-        without_input_errors = limit
+        reach = 0.0
         if error > limit:
-            limit += self._sensitivity.to_input_errors(slot, difference, error - limit)
+            reach = self._sensitivity.to_input_errors(slot, difference, error - limit)
+        overstated = 0.0  # the part of ``reach`` that does not show the output to be noise
+        if reach and limit + reach >= NOISE:
+            # The reruns use the kernel under test. One that makes its output too large also moves it further.
+            growth = max(self._sensitivity.size_of_output(slot, difference), 1.0)
+            if own is None or traits.is_foreign:
+                # The search for ties pushes further than the inputs are off, which would hide a large fault.
+                reach = SLACK * self._sensitivity.to_measured_errors(slot, difference) / growth
+            else:
+                overstated = reach - reach / growth
+        limit += reach
         if own and error > limit:  # The golden's kernel may round as the op's plain form does.
             ours = 0.0 if own.failed else own.error
             measured = ours + self._own.limit(slot, error - limit + rounding - ours)
             limit += max(measured - rounding, 0.0)
-        if limit < NOISE or math.isnan(limit):
-            return limit
-        # The reruns use the kernel under test. One that makes its output too large also moves it further.
-        growth = max(self._sensitivity.size_of_output(slot, difference), 1.0)
-        if own is None or traits.is_foreign:
-            # The search for ties pushes further than the inputs are off, which would hide a large fault.
-            movement = self._sensitivity.to_measured_errors(slot, difference)
-            limit = without_input_errors + SLACK * movement / growth
-            is_noise = limit >= NOISE
-        else:
-            is_noise = limit / growth >= NOISE
-        # No error fails an output that is noise. It will count as not compared.
-        return max(limit, error) if is_noise else limit
+        if limit - overstated >= NOISE:  # The output is noise, so no error fails. It counts as not compared.
+            limit = max(limit, error)
+        return limit
 
     def _explain_failure(
         self, slot: str, ruling: Ruling, traits: OutputTraits, *, is_right: bool
