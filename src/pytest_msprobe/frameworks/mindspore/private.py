@@ -8,6 +8,7 @@ Importing this module also gets an error of MindSpore's first use out of the way
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 import sys
@@ -18,6 +19,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import _c_expression as native  # the C++ extension
 from mindspore.ops import auto_generate as generated  # the class of each primitive
 
@@ -25,6 +27,10 @@ from pytest_msprobe.errors import MsprobeError
 from pytest_msprobe.frameworks.patches import patched
 
 __all__ = ["generated", "native"]
+
+# MindSpore keeps the module ``numpy`` in a C++ static, which it releases after Python has shut down. If that
+# is the last reference, the process ends in a segmentation fault. This reference is never released.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(np))
 
 # The module that defines ``ms.jit``. It has moved between releases.
 api: Any = sys.modules[ms.jit.__module__]
