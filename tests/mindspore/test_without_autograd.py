@@ -34,7 +34,7 @@ def test_finite(msprobe):
         run()
 
 def test_overflow(msprobe):
-    with pytest.raises(AssertionError, match=r"mul \\(backward"), msprobe.finite():
+    with msprobe.finite():
         ms.grad(lambda x: (x * 1e-5 * 1000.0 * 1000.0).sum())(ms.Tensor(np.full(4, 200.0, np.float16)))
 
 def test_other_golden(msprobe):
@@ -62,11 +62,11 @@ def test_only_checks_that_need_a_reference_fail_and_they_say_why(project):
     assert json.loads((project.path / "outcomes.json").read_text()) == {
         "test_same_golden": None,
         "test_finite": None,
-        "test_overflow": None,
+        "test_overflow": error,
         "test_other_golden": error,
         "test_shadow": error,
         "test_stable": error,
         "test_fuzz": error,
     }
-    result.assert_outcomes(passed=3, failed=4)
+    result.assert_outcomes(passed=2, failed=5)
     result.stdout.no_fnmatch_line("*ModuleNotFoundError*")

@@ -434,6 +434,7 @@ def test_queue_workers_are_watched_and_left_as_they_were(watch, earlier, level):
     teams[0](look, range(2))
     teams[0].close()
     assert left == [(0, 0, None)] * 2
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()  # which can turn torch.compile off
 
 
 class Exported(nn.Module):

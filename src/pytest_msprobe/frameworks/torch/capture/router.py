@@ -83,6 +83,21 @@ class Router:
         with self._mode, kernels:
             yield
 
+    @contextmanager
+    def watching_in_lasting_thread(self) -> Iterator[None]:
+        """Turn the modes on in a thread that may turn them off only after the check has ended.
+
+        Leaving a dispatch mode restores torch's process-wide flags to what they were on entering. Here that
+        would leave them set for good, which can turn torch.compile off. So the mode is only pushed.
+        """
+        with self._mode, ExitStack() as stack:
+            if self.kernels:
+                # This variable keeps it alive. Torch 2.6 crashes when it pops a mode that nothing else holds.
+                kernels = WatchingMode(self._on_kernel, opens_wrappers=False)
+                private.push_dispatch_mode(kernels)
+                stack.callback(private.pop_dispatch_mode, None)
+            yield
+
     def is_watching(self) -> bool:
         """Whether our function mode is on in this thread."""
         return self._mode in map(private.mode_at, range(private.count_modes()))

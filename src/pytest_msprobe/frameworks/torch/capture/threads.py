@@ -140,7 +140,7 @@ class ThreadLanes:
             if not recorder.open and _may_leave_modes(frame) and self._router.is_watching():
                 stack.close()
 
-        stack.enter_context(self._router.watching())
+        stack.enter_context(self._router.watching_in_lasting_thread())
         if sys.getprofile() is None:
             stack.callback(sys.setprofile, None)
             sys.setprofile(on_event)

@@ -336,8 +336,6 @@ class UnseenWrites:
         if hints is None or (tensor := candidate.view.tensor()) is None:
             return False
         reading = self._values.locate(tensor)
-        if tensor.is_cpu and not tensor.data_ptr():  # Torch 2.6 can hand out a storage that it has freed.
-            return False
         memory = reading.memory
         if candidate is hints.allocation:
             return memory.blank and uninitialised.has_unseen_write(

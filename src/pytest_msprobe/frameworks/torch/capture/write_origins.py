@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from pytest_msprobe.frameworks.torch import private
 from pytest_msprobe.trace.records import Scope
 
 # An unseen call remembers only this many of its latest inputs and possible outputs.
@@ -37,10 +38,13 @@ class WeakView:
         On a storage that has shrunk, ``set_`` would allocate the memory again.
         """
         storage = self.storage()
+        # In torch 2.6 the Python object outlives its freed storage while a ``StorageWeakRef`` points to that.
+        if storage is None or not private.storage_users(private.storage_id(storage)):
+            return None
         last = self.offset + sum(
             (size - 1) * step for size, step in zip(self.shape, self.stride, strict=True)
         )
-        if storage is None or storage.nbytes() < (last + 1) * self.dtype.itemsize:
+        if storage.nbytes() < (last + 1) * self.dtype.itemsize:
             return None
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         return tensor.set_(storage, self.offset, self.shape, self.stride)
